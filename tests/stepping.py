@@ -9,8 +9,9 @@ from helpers import assert_close, random_arrays
 from tiny_run import TINY
 
 from k3jax.config import Compute, Optimizer
+from k3jax.data.batch import Batch
 from k3jax.data.layout import BatchLayout
-from k3jax.data.rows import Batch
+from k3jax.data.rows import Row
 from k3jax.model.blueprint import Blueprint
 from k3jax.parallel.mesh import Degrees, make_mesh
 from k3jax.training.state import Setup, TrainState
@@ -57,7 +58,7 @@ class Harness:
         # Moments as in mid-run. From zero, AdamW takes signs, which magnifies the rounding of tiny gradients.
         moments = jax.tree.map(lambda x: x + 1e-6 if x.ndim else x, self.setup.optimizer.init(weights))
         state = jax.device_put(TrainState(weights, biases, moments), self.setup.shardings)
-        return state, self.layout.gather(lambda row: Batch(*(field[row] for field in rows)), range(8))
+        return state, self.layout.gather(lambda row: Row(*(field[row] for field in rows)), range(8))
 
     def step(self, rows=None, **changed):
         return jax.device_get(self._step(*self.inputs(rows, **changed)))

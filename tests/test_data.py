@@ -7,13 +7,13 @@ import pytest
 from k3jax.config import PRESETS, Budget, Config, Evidence, Stage
 from k3jax.config.timeline import Timeline
 from k3jax.data import files
-from k3jax.data.corpus import Documents, make_corpus
+from k3jax.data.batch import Batch, join
+from k3jax.data.corpus import END_OF_DOCUMENT, Documents, make_corpus
 from k3jax.data.files import read_documents
 from k3jax.data.layout import BatchLayout
 from k3jax.data.pipeline import Pipeline
-from k3jax.data.rows import PADDING, Batch, join, pack
-from k3jax.data.stream import TokenStream
-from k3jax.data.tokenizer import END_OF_DOCUMENT
+from k3jax.data.rows import PADDING
+from k3jax.data.stream import TokenStream, pack
 from k3jax.errors import UserError
 from k3jax.evidence import recall
 

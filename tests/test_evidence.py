@@ -5,7 +5,7 @@ import pytest
 
 from k3jax.config import Evidence
 from k3jax.data.corpus import Documents
-from k3jax.data.rows import pack
+from k3jax.data.stream import pack
 from k3jax.evidence import recall
 
 EVIDENCE = Evidence(facts=8, symbols=16, answer_weight=0.3)

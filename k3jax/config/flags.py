@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from k3jax.config.loading import find_preset, flatten, merge, read_config_file, resolve
 from k3jax.config.presets import PRESETS, Preset
-from k3jax.config.schema import FROM_PRESET, Config
+from k3jax.config.schema import Config
+from k3jax.config.values import FROM_PRESET
 from k3jax.errors import UserError
 
 # From the config file and the flags' settings, the preset of a run that names none.

@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import traceback
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,12 @@ from pydantic import TypeAdapter, ValidationError
 
 import k3jax.config
 from k3jax.config.presets import PRESETS, Preset
-from k3jax.config.schema import FROM_PRESET, Config
+from k3jax.config.schema import Config
+from k3jax.config.values import FROM_PRESET
 from k3jax.errors import UserError, suggest
+
+# Settings that flags may add.
+NEW_SETTING = re.compile(r"data\.sources\.([\w-]+)\.(paths|weight|text_field|stage_weights\.[\w-]+)")
 
 
 def read_config_file(name: str) -> Config:
@@ -53,67 +58,96 @@ def merge(config: Config, preset: Preset, overrides: Mapping[str, Any]) -> dict[
     if config.model is FROM_PRESET:
         del settings["model"]
         settings |= flatten(preset.model, "model.")
-    for name, value in (flatten(preset.budget, "budget.") | {"optimizer.peak_lr": preset.peak_lr}).items():
+    supplied = {"optimizer.peak_lr": preset.peak_lr, "mtp_weight": preset.mtp_weight}
+    for name, value in (flatten(preset.budget, "budget.") | supplied).items():
         if settings.get(name) is FROM_PRESET:
             settings[name] = value
     for name, value in overrides.items():
-        if name not in settings:
+        if source := NEW_SETTING.fullmatch(name):
+            settings[f"data.sources.{source[1]}.name"] = source[1]
+        elif name == "model.vision" and value == "None":
+            settings = {other: value for other, value in settings.items() if not other.startswith(f"{name}.")}
+        elif name not in settings:
             raise UserError(f"unknown flag --{name}; {_suggest_flag(name, list(settings))}")
         settings[name] = None if value == "None" else value
     return settings
 
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
-    """Settings by dotted name, as flags spell them and as runs store them."""
+    """Settings by dotted name, as flags spell them and as runs store them. Stages and the like go by their names."""
     settings: dict[str, Any] = {}
     for field in dataclasses.fields(section):
-        name, value = prefix + field.name, getattr(section, field.name)
-        if name == "stages":
-            _check_stage_names(value)
-            for stage in value:
-                settings |= flatten(stage, f"stages.{stage.name}.")
+        name, value, kind = prefix + field.name, getattr(section, field.name), _section_type(field.type)
+        if kind and typing.get_origin(field.type) is tuple:
+            _check_names(name, value, kind)
+            for member in value:
+                settings |= flatten(member, f"{name}.{member.name}.")
         elif dataclasses.is_dataclass(value):
-            if type(value) is not field.type:
-                raise UserError(f"{name} should be {getattr(field.type, '__name__', '')}(...), not {value}")
+            if type(value) is not kind:
+                raise UserError(f"{name} should be {getattr(kind, '__name__', '')}(...), not {value}")
             settings |= flatten(value, f"{name}.")
+        elif isinstance(value, dict):
+            settings |= {f"{name}.{key}": member for key, member in value.items()}
         else:
             settings[name] = value
     return settings
 
 
 def unflatten(settings: Mapping[str, Any]) -> Config:
-    tree: dict[str, Any] = {}
+    tree: dict[str, Any] = {"stages": {}}
     for name, value in settings.items():
         *sections, field = name.split(".")
         node = tree
         for section in sections:
             node = node.setdefault(section, {})
         node[field] = value
-    stage_names = list(tree["stages"])
     try:
-        config = TypeAdapter(Config).validate_python(tree | {"stages": list(tree["stages"].values())})
+        config = TypeAdapter(Config).validate_python(_list_members(tree, Config))
     except ValidationError as error:
-        first = error.errors()[0]
-        path = list(first["loc"])
-        if path[0] == "stages":
-            path[1] = stage_names[int(path[1])]
+        first, path, node = error.errors()[0], [], tree
+        for key in first["loc"]:
+            if isinstance(node, dict):
+                path.append(list(node)[key] if isinstance(key, int) else key)
+                node = node.get(path[-1])  # type: ignore[assignment]
+        if first["type"] == "missing":
+            raise UserError(f"{'.'.join(path)} is not set") from None
         problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
-        raise UserError(f"{'.'.join(map(str, path))} {problem} (got {first['input']!r})") from None
+        raise UserError(f"{'.'.join(path)} {problem} (got {first['input']!r})") from None
     _check_consistency(config)
     return config
 
 
-def _check_stage_names(stages: Any) -> None:
-    if not (isinstance(stages, tuple | list) and stages and all(isinstance(s, k3jax.config.Stage) for s in stages)):
-        raise UserError("stages must be a tuple of one or more k3jax.config.Stage")
-    names = [str(stage.name) for stage in stages]
+def _section_type(annotation: Any) -> Any:
+    """The dataclass in `X`, `X | None` or `tuple[X, ...]`, if there is one."""
+    return next(filter(dataclasses.is_dataclass, (annotation, *typing.get_args(annotation))), None)
+
+
+def _list_members(node: Any, kind: Any) -> Any:
+    """`node`, with a list wherever `kind` has a tuple of named members."""
+    if not (kind and isinstance(node, dict)):
+        return node
+    listed = dict(node)
+    for field in dataclasses.fields(kind):
+        inner = _section_type(field.type)
+        if inner and typing.get_origin(field.type) is tuple:
+            listed[field.name] = [_list_members(member, inner) for member in node.get(field.name, {}).values()]
+        elif field.name in node:
+            listed[field.name] = _list_members(node[field.name], inner)
+    return listed
+
+
+def _check_names(setting: str, members: Any, kind: type) -> None:
+    if not (isinstance(members, tuple | list) and all(type(member) is kind for member in members)):
+        raise UserError(f"{setting} must be a tuple of k3jax.config.{kind.__name__}")
+    names = [str(member.name) for member in members]
     if len(set(names)) < len(names) or not all(re.fullmatch(r"[\w-]+", name) for name in names):
-        raise UserError(f"stage names must differ, and hold only letters, digits, - and _ (got {names})")
+        raise UserError(f"the names in {setting} must differ, and hold only letters, digits, - and _ (got {names})")
 
 
 def _check_consistency(config: Config) -> None:
-    _check_stage_names(config.stages)
-    names = [stage.name for stage in config.stages]
+    flatten(config)  # a flag may have changed a name
+    if not (names := [stage.name for stage in config.stages]):
+        raise UserError("stages must be a tuple of one or more k3jax.config.Stage")
     for setting, name in {"until": config.until, "start.stage": config.start.stage}.items():
         if name is not None and name not in names:
             raise UserError(f"{setting} names no stage (got {name!r}); {suggest(name, names)}")

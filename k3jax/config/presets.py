@@ -5,7 +5,8 @@ Only `k3`'s shape comes from Moonshot. The other shapes, and every budget and ra
 
 from dataclasses import dataclass, replace
 
-from k3jax.config.schema import Budget, ModelConfig
+from k3jax.config.model import ModelConfig
+from k3jax.config.schema import Budget
 
 BYTE_VOCABULARY = 384
 
@@ -15,6 +16,7 @@ class Preset:
     model: ModelConfig
     budget: Budget
     peak_lr: float
+    mtp_weight: float = 0.0  # for a config that asks for the preset's
     needs_data: bool = False  # too large to be worth training on the built-in corpus
 
 

@@ -1,78 +1,20 @@
 """Every setting of a run, as frozen dataclasses. `loading` checks values against the annotations."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-
-def _number(value: Any) -> Any:
-    """Lets a flag spell a count as 2e9, and keeps True from passing for 1."""
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    try:
-        return float(value) if isinstance(value, str) and "e" in value.lower() else value
-    except ValueError:
-        return value
-
-
-Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Seconds = Annotated[Positive, Field(le=1e9)]
-Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
-BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
-# Keep all activations; recompute each layer; also keep its input on the host.
-Remat = Literal["none", "layer", "offload"]
-
-FROM_PRESET: Any = ...
-"""The default of settings that the model preset supplies."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    vocab_size: Count
-    width: Count
-    layers: Count
-    residual_block: Count  # layers in a block of the attention residuals
-    heads: Count
-    kda_head_width: Count  # also the rank of the decay's projection
-    query_rank: Count
-    key_value_rank: Count
-    content_key_width: Count  # the part of an MLA key that each head has for itself
-    shared_key_width: Count
-    value_width: Count
-    dense_width: Count  # of the first layer's MLP
-    experts: Count
-    experts_per_token: Count
-    latent_width: Count
-    expert_width: Count
-    shared_experts: Count = 2
-    init_std: Positive = 0.02
-
-    @property
-    def mla_layers(self) -> tuple[int, ...]:
-        """Every fourth layer, and the last."""
-        return tuple(layer for layer in range(self.layers) if layer % 4 == 3 or layer == self.layers - 1)
-
-    @property
-    def residual_blocks(self) -> int:
-        return -(-self.layers // self.residual_block)
+from k3jax.config.data import Data, PatchBudget, Upsampling
+from k3jax.config.evidence import Evidence
+from k3jax.config.model import ModelConfig
+from k3jax.config.values import FROM_PRESET, BelowOne, Count, Fraction, Positive, Remat, Seconds
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     tokens: Count = FROM_PRESET  # of all stages together
     batch_tokens: Count = FROM_PRESET  # of a step, rounded up to whole rows
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """The scattered-evidence rows of a stage."""
-
-    share: Fraction = 0.1  # of the rows
-    facts: Count = 32  # in a row
-    symbols: Count = 63  # distinct keys, and as many values
-    answer_weight: BelowOne = 0.05  # the answers' part of such a row's loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +34,8 @@ class Stage:
     share: Positive  # of the budget's tokens, relative to the other stages
     batch_tokens: Count | None = None  # in place of the budget's
     evidence: Evidence = Evidence()
+    long_documents: Upsampling = Upsampling()
+    patches: PatchBudget = PatchBudget()
     # In place of the run's `mesh` and `compute` settings.
     mesh: MeshShape = MeshShape()
     remat: Remat | None = None
@@ -110,12 +54,6 @@ class Optimizer:
     adam_b2: BelowOne = 0.95
     max_grad_norm: Positive = 1.0
     max_logit: Positive = 100.0  # QK-clip's threshold
-
-
-@dataclass(frozen=True, kw_only=True)
-class Data:
-    paths: tuple[str, ...] = ()  # files, folders or globs; none means the built-in corpus
-    held_out: Annotated[float, Field(gt=0, le=0.5)] = 0.05  # of the tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +82,7 @@ class Checkpointing:
 class Start:
     """Where a new run begins. Its optimiser state is always new."""
 
-    weights: str | None = None  # another run's work directory, or one of its checkpoints
+    weights: str | None = None  # a run, one of its checkpoints, or a folder in the Hugging Face layout
     stage: str | None = None  # leaves out the stages before it, and joins the schedule there
 
 
@@ -178,6 +116,7 @@ class Config:
     workdir: Annotated[str, Field(min_length=1)] = "runs/k3"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     model: ModelConfig = FROM_PRESET
+    mtp_weight: Fraction = 0.0  # of multi-token prediction's loss; 0 leaves its layer out
     start: Start = Start()
     budget: Budget = Budget()
     optimizer: Optimizer = Optimizer()

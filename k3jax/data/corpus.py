@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from k3jax.data.tokenizer import END_OF_DOCUMENT
 from k3jax.errors import UserError
 
 MAX_HELD_OUT_TOKENS = 2**24
 MIN_TOKENS = 100
+END_OF_DOCUMENT = 256
 
 
 class Documents:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from k3jax.data.rows import Batch, empty_row, join
+from k3jax.data.batch import Batch, join
+from k3jax.data.rows import Row, empty_row
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class BatchLayout:
     def capacity(self) -> int:
         return self.micro_batches * self.rows_per_group * self.groups
 
-    def gather(self, make_row: Callable[[int], Batch], rows: range) -> Batch:
+    def gather(self, make_row: Callable[[int], Row], rows: range) -> Batch:
         """This host's part of a batch of the numbered `rows`, as [micro-batches, own groups, tokens]."""
         places = [
             (micro_batch * self.groups + group) * self.rows_per_group + row

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 
 import grain
-import numpy as np
 
 from k3jax.config import Config, Stage
 from k3jax.config.timeline import Phase, Timeline
+from k3jax.data.batch import Batch
 from k3jax.data.corpus import Corpus
 from k3jax.data.layout import BatchLayout
-from k3jax.data.rows import Batch, pack
-from k3jax.data.stream import TokenStream
-from k3jax.evidence import recall
+from k3jax.data.rows import Row
+from k3jax.data.stream import TokenStream, pack
+from k3jax.evidence.course import Course
+from k3jax.tokenizers import Bytes
 
 
 class _Seed(enum.IntEnum):
@@ -30,7 +31,8 @@ class Pipeline:
     """Text rows and the backgrounds of evidence rows are two sources, each with its own epochs."""
 
     def __init__(self, config: Config, timeline: Timeline, corpus: Corpus) -> None:
-        self._config = config
+        self._config, self.tokenizer = config, Bytes()
+        self.courses = {stage: Course(stage, self.tokenizer, config.seed) for stage in config.stages}
         self._starts: dict[Phase, tuple[int, int]] = {}
         text = background = 0
         for phase in timeline.phases:
@@ -50,40 +52,41 @@ class Pipeline:
     def training_batches(self, phase: Phase, steps: range, layout: BatchLayout) -> Iterable[Batch]:
         first = (steps.start - phase.steps_before - 1) * phase.rows
         rows = range(first, first + len(steps) * phase.rows)
-        return _batches(lambda row: self.training_row(phase, row), rows, phase.rows, layout)
+        return batches(lambda row: self.training_row(phase, row), rows, phase.rows, layout)
 
-    def training_row(self, phase: Phase, row: int) -> Batch:
+    def training_row(self, phase: Phase, row: int) -> Row:
         """`row` counts from the phase's start. Evidence rows are spread evenly among the others."""
         stage, (text_start, background_start) = phase.stage, self._starts[phase]
         earlier = _evidence_rows(stage, row)
         if _evidence_rows(stage, row + 1) == earlier:
             return _text_row(self._text, text_start + (row - earlier) * stage.seq_len, stage.seq_len)
         text = _text_row(self._background, background_start + earlier * stage.seq_len, stage.seq_len)
-        rng = np.random.default_rng([self._config.seed, _Seed.TASK, phase.steps_before, row])
-        return recall.training_row(text, stage.evidence, rng)
+        return self.courses[stage].training_row(text, row)
 
     def held_out_text(self, stage: Stage, layout: BatchLayout) -> Iterable[Batch]:
         """The same tokens at every stage, each once, so the last row may be padded."""
         stream, length, total = self._held_out, stage.seq_len, self._held_out_tokens
 
-        def make_row(row: int) -> Batch:
+        def make_row(row: int) -> Row:
             return pack(stream.documents, stream.read(row * length, min(length, total - row * length)), length)
 
-        return _batches(make_row, range(-(-total // length)), layout.capacity, layout)
+        return batches(make_row, range(-(-total // length)), layout.capacity, layout)
 
     def held_out_questions(self, stage: Stage, layout: BatchLayout) -> Iterable[Batch]:
-        def make_row(row: int) -> Batch:
-            rng = np.random.default_rng([self._config.seed, _Seed.HELD_OUT_TASK, stage.seq_len, row])
-            text = _text_row(self._held_out, row * stage.seq_len, stage.seq_len)
-            return recall.evaluation_row(text, stage.evidence, rng)
+        def make_row(row: int) -> Row:
+            return self.courses[stage].evaluation_row(self.held_out_row(row, stage.seq_len), row)
 
-        return _batches(make_row, range(self._question_rows(stage)), layout.capacity, layout)
+        return batches(make_row, range(self._question_rows(stage)), layout.capacity, layout)
+
+    def held_out_row(self, row: int, length: int) -> Row:
+        """Full of held-out text, which repeats if it must."""
+        return _text_row(self._held_out, row * length, length)
 
     def evaluation_tokens(self, stage: Stage) -> int:
         return (-(-self._held_out_tokens // stage.seq_len) + self._question_rows(stage)) * stage.seq_len
 
     def _question_rows(self, stage: Stage) -> int:
-        return -(-self._config.evaluation.questions // recall.evaluation_questions(stage.evidence))
+        return self.courses[stage].evaluation_rows(self._config.evaluation.questions)
 
 
 def _evidence_rows(stage: Stage, rows: int) -> int:
@@ -91,11 +94,11 @@ def _evidence_rows(stage: Stage, rows: int) -> int:
     return -(-rows * Fraction(str(stage.evidence.share)) // 1)
 
 
-def _text_row(stream: TokenStream, position: int, length: int) -> Batch:
+def _text_row(stream: TokenStream, position: int, length: int) -> Row:
     return pack(stream.documents, stream.read(position, length), length)
 
 
-def _batches(make_row: Callable[[int], Batch], rows: range, size: int, layout: BatchLayout) -> Iterable[Batch]:
+def batches(make_row: Callable[[int], Row], rows: range, size: int, layout: BatchLayout) -> Iterable[Batch]:
     firsts = grain.MapDataset.range(0, len(rows), size)
     batches = firsts.map(lambda first: layout.gather(make_row, rows[first : first + size]))
     return batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))

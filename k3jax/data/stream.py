@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from k3jax.data.corpus import Documents
+from k3jax.data.rows import PADDING, Row, empty_row
 
 MIN_LANES, MAX_LANES = 8, 512
 
@@ -84,3 +85,15 @@ def _take(unread: np.ndarray, window: int, count: int) -> tuple[np.ndarray, int,
     ahead = np.cumsum(turns) - (count - in_whole_rounds.sum())  # how far each turn's end lies ahead
     lane = int(np.argmax(ahead > 0))
     return unread - in_whole_rounds - np.clip(turns - ahead, 0, turns), lane, int(ahead[lane])
+
+
+def pack(documents: Documents, pieces: Sequence[Piece], length: int) -> Row:
+    """One segment a piece, then padding. A target is the next token of the same document, if it has one."""
+    row, start = empty_row(length), 0
+    for segment, (document, first, stop) in enumerate(pieces, start=PADDING + 1):
+        tokens = documents.read(document, first, stop + 1)
+        end, last_target = start + stop - first, start + len(tokens) - 1
+        row.tokens[start:end], row.segment_ids[start:end] = tokens[: stop - first], segment
+        row.targets[start:last_target], row.weights[start:last_target] = tokens[1:], 1
+        start = end
+    return row

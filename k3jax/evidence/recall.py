@@ -8,10 +8,11 @@ Keys and values are single reserved tokens, and all of a row's keys and values d
 import numpy as np
 
 from k3jax.config import Evidence, Stage
-from k3jax.data.rows import PADDING, Batch
-from k3jax.data.tokenizer import RESERVED
+from k3jax.data.rows import PADDING, Row
 from k3jax.errors import UserError
+from k3jax.tokenizers import Bytes
 
+RESERVED = Bytes().reserved
 ASK = RESERVED[0]
 KEYS, VALUES = RESERVED[1::2], RESERVED[2::2]
 
@@ -25,7 +26,7 @@ def check_stage(stage: Stage) -> None:
         raise UserError(f"{evidence.facts} facts need a window of {needed}, not {stage.seq_len}; lower {name}.facts")
 
 
-def training_row(text: Batch, evidence: Evidence, rng: np.random.Generator) -> Batch:
+def training_row(text: Row, evidence: Evidence, rng: np.random.Generator) -> Row:
     """Asks for every fact. The answers get their share of the row's loss, and the text the rest."""
     row, answers = _write_task(text, evidence, evidence.facts, rng)
     length = len(row.tokens)
@@ -34,7 +35,7 @@ def training_row(text: Batch, evidence: Evidence, rng: np.random.Generator) -> B
     return row
 
 
-def evaluation_row(text: Batch, evidence: Evidence, rng: np.random.Generator) -> Batch:
+def evaluation_row(text: Row, evidence: Evidence, rng: np.random.Generator) -> Row:
     """Only the answers have weight."""
     row, answers = _write_task(text, evidence, evaluation_questions(evidence), rng)
     row.weights[:] = 0
@@ -52,7 +53,7 @@ def chance(evidence: Evidence) -> float:
     return float(np.mean(1 / (evidence.facts - np.arange(evaluation_questions(evidence)))))
 
 
-def _write_task(text: Batch, evidence: Evidence, questions: int, rng: np.random.Generator) -> tuple[Batch, np.ndarray]:
+def _write_task(text: Row, evidence: Evidence, questions: int, rng: np.random.Generator) -> tuple[Row, np.ndarray]:
     """One segment, with weight 1 on the text's own targets, and the positions whose targets are answers."""
     length = len(text.tokens)
     keys, values = (rng.permutation(pool[: evidence.symbols])[: evidence.facts] for pool in (KEYS, VALUES))
@@ -65,7 +66,7 @@ def _write_task(text: Batch, evidence: Evidence, questions: int, rng: np.random.
     # A text token counts as a target if it continues the piece before it. Facts cannot be predicted.
     follows = np.append(np.float32(0), (text.weights * (text.segment_ids == np.roll(text.segment_ids, -1)))[: kept - 1])
     predictable = np.append(np.insert(follows, places, 0), np.zeros(len(quiz))).astype(np.float32)
-    row = Batch(
+    row = Row(
         tokens, np.roll(tokens, -1), np.append(predictable[1:], np.float32(0)), np.full(length, PADDING + 1, np.int32)
     )
     return row, length - 2 * np.arange(1, questions + 1)

@@ -18,8 +18,8 @@ Arrays = dict[str, Array]
 
 
 class Blueprint:
-    def __init__(self, config: ModelConfig, compute: Compute) -> None:
-        self.config, self.compute = config, with_dtype(compute)
+    def __init__(self, config: ModelConfig, compute: Compute, mtp_weight: float = 0.0) -> None:
+        self.config, self.compute, self.mtp_weight = config, with_dtype(compute), mtp_weight
         self.dtype = str(self.compute.dtype)
         abstract = jax.eval_shape(lambda: Model(config, self.compute, jax.random.key(0)))
         self._structure = jax.tree.structure(abstract)

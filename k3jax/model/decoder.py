@@ -8,27 +8,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import ArrayLike, Bool, Float, Int
+from jaxtyping import ArrayLike, Float, Int
 
 from k3jax.config import Compute, ModelConfig
-from k3jax.config.schema import Remat
+from k3jax.config.values import Remat
 from k3jax.model.attn_res import Mix, Stream
-from k3jax.model.kda import KDA
-from k3jax.model.layers import MLP, RMSNorm, project
-from k3jax.model.mla import MLA
-from k3jax.model.moe import MoE, Routing
+from k3jax.model.layer import Layer, Rows
+from k3jax.model.layers import RMSNorm, project
+from k3jax.model.moe import Routing
 from k3jax.model.stacking import StackLayout, lay_out, unrolled_scan, walk, walk_rematerialised
-from k3jax.parallel.context import local_starts
 from k3jax.weights import Initializer, Role
-
-
-class Rows(NamedTuple):
-    starts: Int[Array, "B T"]  # of each token's document
-    real: Bool[Array, "B T"]  # False for padding, which no statistic counts
-
-    @classmethod
-    def of(cls, segment_ids: Int[Array, "B T"], real: Bool[Array, "B T"]) -> "Rows":
-        return cls(local_starts(segment_ids), real)
 
 
 class Statistics(NamedTuple):
@@ -36,40 +25,6 @@ class Statistics(NamedTuple):
 
     max_logits: dict[str, Float[Array, "*layers H"]]  # by the name of the MLA module
     routing: dict[str, Routing]  # by the name of the router bias
-
-
-class Layer(nnx.Module):
-    def __init__(self, config: ModelConfig, place: StackLayout, key: Array) -> None:
-        init = Initializer(key, config.init_std)
-        self.residual_block = config.residual_block
-        self.attention_mix, self.attention_norm = Mix(config.width), RMSNorm(config.width)
-        self.attention = MLA(config, init) if place.is_mla else KDA(config, init)
-        self.ffn_mix, self.ffn_norm = Mix(config.width), RMSNorm(config.width)
-        self.ffn = MLP(config.width, config.dense_width, init) if place.is_dense else MoE(config, init)
-
-    def __call__(
-        self, stream: Stream, number: Int[Array, ""], rows: Rows, compute: Compute
-    ) -> tuple[Stream, tuple[Float[Array, " H"] | None, Routing | None]]:
-        max_logits = routing = None
-        block, starts_block = number // self.residual_block, number % self.residual_block == 0
-
-        x = self.attention_norm(self.attention_mix(stream, block + 1 - starts_block))
-        if isinstance(self.attention, MLA):
-            with jax.named_scope("mla"):
-                update, largest = self.attention(x, rows.starts, compute)
-            max_logits = jnp.max(largest, axis=(0, 1), where=rows.real[..., None], initial=-jnp.inf)
-        else:
-            with jax.named_scope("kda"):
-                update = self.attention(x, rows.starts, compute)
-        stream = stream.close_block(block, when=starts_block).add(update)
-
-        x = self.ffn_norm(self.ffn_mix(stream, block + 1))
-        with jax.named_scope("moe"):
-            if isinstance(self.ffn, MoE):
-                update, routing = self.ffn(x, rows.real, compute)
-            else:
-                update = self.ffn(x)
-        return stream.add(update), (max_logits, routing)
 
 
 class Model(nnx.Module):

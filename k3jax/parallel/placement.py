@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from k3jax.config.schema import Remat
+from k3jax.config.values import Remat
 from k3jax.parallel.mesh import Degrees
 
 

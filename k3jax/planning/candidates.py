@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import TypeVar, get_args
 
 from k3jax.config import Config, MeshShape, Stage
-from k3jax.config.schema import Remat
 from k3jax.config.timeline import Phase
+from k3jax.config.values import Remat
 from k3jax.parallel.mesh import Degrees
 from k3jax.parallel.placement import Placement
 from k3jax.planning.chips import GIB, Cluster

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 from k3jax.config import PRESETS, Config
 from k3jax.config.timeline import Phase, Timeline
-from k3jax.data import tokenizer
+from k3jax.data.batch import Batch
 from k3jax.data.corpus import Corpus, make_corpus
 from k3jax.data.files import read_documents
 from k3jax.data.pipeline import Pipeline
-from k3jax.data.rows import Batch
 from k3jax.errors import UserError
-from k3jax.evidence import recall
+from k3jax.evidence.course import Course
 from k3jax.model.blueprint import Blueprint, with_dtype
 from k3jax.parallel.placement import Placement
 from k3jax.planning.planner import Choice
 from k3jax.storage import Folder
+from k3jax.tokenizers import Bytes
 from k3jax.training.kernels import check_kernels
 from k3jax.training.placing import for_evaluation, place_stages
 from k3jax.training.programs import Programs
@@ -59,7 +59,7 @@ class Job:
 def prepare_job(config: Config, corpus: Corpus | None = None, done: int = 0) -> Job:
     """Raises UserError for whatever would stop any stage after step `done`."""
     corpus, timeline = corpus or read_corpus(config), Timeline(config)
-    blueprint = Blueprint(config.model, check_kernels(config.model, with_dtype(config.compute)))
+    blueprint = Blueprint(config.model, check_kernels(config.model, with_dtype(config.compute)), config.mtp_weight)
     choices, programs = place_stages(config, blueprint, timeline, done)
     pipeline = Pipeline(config, timeline, corpus)
     return Job(config, Folder(config.workdir), timeline, corpus, pipeline, blueprint, choices, programs)
@@ -71,16 +71,16 @@ def read_corpus(config: Config) -> Corpus:
         raise UserError(
             f"the {config.preset} preset is too large for the built-in corpus; pass --data=PATH, or --model=small"
         )
-    if config.model.vocab_size < tokenizer.VOCAB_SIZE:
+    if config.model.vocab_size < Bytes().vocab_size:
         raise UserError(
-            f"model.vocab_size is below the tokenizer's {tokenizer.VOCAB_SIZE} (got {config.model.vocab_size})"
+            f"model.vocab_size is below the tokenizer's {Bytes().vocab_size} (got {config.model.vocab_size})"
         )
     for phase in Timeline(config).phases:
-        recall.check_stage(phase.stage)
+        Course(phase.stage, Bytes(), config.seed)
         if phase.batch_tokens > MAX_BATCH_TOKENS:
             raise UserError(
                 f"stage {phase.stage.name} has {phase.batch_tokens} tokens a step; the limit is {MAX_BATCH_TOKENS}"
             )
 
     own_files = [Folder(config.workdir) / name.removesuffix("/") for name in OWN_FILES]
-    return make_corpus(read_documents(config.data.paths, skip=own_files), config.data.held_out)
+    return make_corpus(read_documents(config.data.paths, skip=own_files), config.data.held_out or 0.05)

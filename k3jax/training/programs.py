@@ -11,9 +11,10 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled, Traced
 
 from k3jax.config import Optimizer
-from k3jax.config.schema import Remat
+from k3jax.config.values import Remat
+from k3jax.data.batch import Batch, join
 from k3jax.data.layout import BatchLayout
-from k3jax.data.rows import Batch, empty_row
+from k3jax.data.rows import empty_row
 from k3jax.model.blueprint import Arrays, Blueprint
 from k3jax.parallel.mesh import BATCH_SPEC, Degrees, make_mesh
 from k3jax.parallel.placement import Placement
@@ -110,4 +111,4 @@ class Programs:
 
 def _abstract_batch(setup: Setup, shape: Shape) -> Batch:
     sharding = NamedSharding(setup.mesh, BATCH_SPEC)
-    return Batch(*(jax.ShapeDtypeStruct(shape, field.dtype, sharding=sharding) for field in empty_row(0)))
+    return Batch(*(jax.ShapeDtypeStruct(shape, field.dtype, sharding=sharding) for field in join([empty_row(0)])))

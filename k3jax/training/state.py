@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from k3jax.config import Optimizer
-from k3jax.config.schema import Remat
+from k3jax.config.values import Remat
 from k3jax.model.blueprint import Arrays, Blueprint
 from k3jax.optim.muon import make_optimizer
 from k3jax.parallel.mesh import partition_spec

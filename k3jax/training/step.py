@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Float
 
-from k3jax.data.rows import PADDING, Batch
+from k3jax.data.batch import Batch
+from k3jax.data.rows import PADDING
 from k3jax.model.blueprint import Arrays
 from k3jax.model.decoder import Rows, Statistics
 from k3jax.optim.qk_clip import clip_logits

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from k3jax.config.timeline import Phase
-from k3jax.data.rows import Batch
+from k3jax.data.batch import Batch
 from k3jax.errors import Stopped, UserError
 from k3jax.evidence import recall
 from k3jax.optim.schedule import learning_rate

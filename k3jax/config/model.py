@@ -1,0 +1,47 @@
+"""The shape of a model."""
+
+from dataclasses import dataclass
+
+from k3jax.config.values import Count, Positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig:
+    width: Count
+    layers: Count
+    heads: Count
+    head_width: Count
+    mlp_width: Count
+    table_side: Count = 64  # of the learned positions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: Count
+    width: Count
+    layers: Count
+    residual_block: Count  # layers in a block of the attention residuals
+    heads: Count
+    kda_head_width: Count  # also the rank of the decay's projection
+    query_rank: Count
+    key_value_rank: Count
+    content_key_width: Count  # the part of an MLA key that each head has for itself
+    shared_key_width: Count
+    value_width: Count
+    dense_width: Count  # of the first layer's MLP
+    experts: Count
+    experts_per_token: Count
+    latent_width: Count
+    expert_width: Count
+    shared_experts: Count = 2
+    init_std: Positive = 0.02
+    vision: VisionConfig | None = None  # a run without images leaves it out
+
+    @property
+    def mla_layers(self) -> tuple[int, ...]:
+        """Every fourth layer, and the last."""
+        return tuple(layer for layer in range(self.layers) if layer % 4 == 3 or layer == self.layers - 1)
+
+    @property
+    def residual_blocks(self) -> int:
+        return -(-self.layers // self.residual_block)
