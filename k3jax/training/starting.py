@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from k3jax.config import Config
 from k3jax.training import checkpoints
 from k3jax.training.job import Job
 from k3jax.training.state import Setup, TrainState
+from k3jax.training.workdir import find_saved
 
 
 def first_state(job: Job, steps: Sequence[int]) -> tuple[int, TrainState]:
@@ -24,3 +26,9 @@ def first_state(job: Job, steps: Sequence[int]) -> tuple[int, TrainState]:
     if source is None:
         return start, setup.initialize(job.config.seed)
     return start, setup.adopt(checkpoints.load_weights(source, checkpoints.to_items(setup.abstract_state)["model"]))
+
+
+def check_weights(config: Config) -> None:
+    """Raises now what reading `start.weights` would, as far as that shows without reading any values."""
+    if config.start.weights:
+        find_saved(config.start.weights)
