@@ -38,7 +38,7 @@ def router_scores(model: Model, tokens: jax.Array, segment_ids: jax.Array) -> ja
         return route(layer, own_scores, real)
 
     with mock.patch.object(moe.MoE, "route", overhear):
-        model.encode(tokens, Rows.of(segment_ids, segment_ids > 0), remat="none")
+        model.encode(model.embed(tokens), Rows.of(segment_ids, segment_ids > 0), remat="none")
     return jnp.stack(scores)
 
 

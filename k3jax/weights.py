@@ -31,12 +31,14 @@ class Axes(TypedDict, total=False):
     heads: int
     vocab: int
     taps: int
+    rows: int  # of the vision tower's table of positions
+    columns: int
     inputs: int  # any other axis that a projection reads
     channels: int  # anything else
 
 
 class Weight(nnx.Param):
-    """A trained float32 array. Stacked layers put two more axes before `axes`."""
+    """A trained float32 array. Stacked layers put more axes before `axes`."""
 
     role: Role
     axes: tuple[str, ...]

@@ -34,7 +34,7 @@ def test_loss_and_gradients(remat):
 
     def loss(arrays):
         model = blueprint.assemble(arrays)
-        hidden, _ = model.encode(TOKENS, Rows(0 * TOKENS, TOKENS >= 0), remat=remat)
+        hidden, _ = model.encode(model.embed(TOKENS), Rows(0 * TOKENS, TOKENS >= 0), remat=remat)
         logits = hidden @ model.head[...]
         return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], TOKENS[:, 1:]).mean()
 
@@ -49,8 +49,11 @@ def test_loss_and_gradients(remat):
 
 
 def test_k3_has_the_released_parameter_counts():
-    blueprint = Blueprint(PRESETS["k3"].model, Compute())
-    assert blueprint.parameters == 2_779_484_476_000
+    blueprint = Blueprint(PRESETS["k3"].model, Compute(), PRESETS["k3"].mtp_weight)
+    assert blueprint.text_parameters == 2_779_484_476_000
+    assert blueprint.count("vision.projector.") == 46_144_512
+    assert blueprint.count("vision.") == 401_214_464 + 46_144_512
+    assert blueprint.parameters == 2_779_484_476_000 + 401_214_464 + 46_144_512
     assert blueprint.routed_parameters == 2_722_740_830_208
     assert blueprint.active_parameters == 104_189_612_640
     assert len(blueprint.config.mla_layers) == 24

@@ -56,7 +56,9 @@ def test_any_accumulation_and_kernel_gives_the_same_step(plain, options):
 def test_the_clip_follows_the_largest_logit_of_any_row(plain):
     """With the test above: one row, so one shard of one micro-batch, sets each head's clip."""
     rows, arrays = make_rows(), random_arrays(plain.blueprint)
-    encode = jax.jit(lambda model, tokens, ids: model.encode(tokens, Rows.of(ids, ids != PADDING))[1].max_logits)
+    encode = jax.jit(
+        lambda model, tokens, ids: model.encode(model.embed(tokens), Rows.of(ids, ids != PADDING))[1].max_logits
+    )
     model, name = plain.blueprint.assemble(arrays), "stacks.2.attention"
     by_row = np.stack([encode(model, rows.tokens[i : i + 1], rows.segment_ids[i : i + 1])[name] for i in range(8)])
     gradients, state, _ = plain.step()

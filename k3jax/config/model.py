@@ -1,18 +1,22 @@
 """The shape of a model."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from k3jax.config.values import Count, Positive
+from pydantic import Field
+
+from k3jax.config.values import Count, Positive, Whole
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig:
-    width: Count
+    width: Annotated[Count, Field(multiple_of=2)]  # time is a sine and a cosine
     layers: Count
     heads: Count
-    head_width: Count
+    head_width: Annotated[Count, Field(multiple_of=4)]  # a pair turns by the column, and the next by the row
     mlp_width: Count
     table_side: Count = 64  # of the learned positions
+    placeholder: Whole = 260  # the token that a picture's features replace; a run takes its tokenizer's
 
 
 @dataclass(frozen=True, kw_only=True)

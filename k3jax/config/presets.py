@@ -5,7 +5,7 @@ Only `k3`'s shape comes from Moonshot. The other shapes, and every budget and ra
 
 from dataclasses import dataclass, replace
 
-from k3jax.config.model import ModelConfig
+from k3jax.config.model import ModelConfig, VisionConfig
 from k3jax.config.schema import Budget
 
 BYTE_VOCABULARY = 384
@@ -37,6 +37,7 @@ K3 = ModelConfig(
     experts_per_token=16,
     latent_width=3584,
     expert_width=3072,
+    vision=VisionConfig(width=1024, layers=27, heads=12, head_width=128, mlp_width=4096, placeholder=163_605),
 )
 
 NANO = ModelConfig(
@@ -56,10 +57,17 @@ NANO = ModelConfig(
     experts_per_token=2,
     latent_width=32,
     expert_width=32,
+    vision=VisionConfig(width=32, layers=1, heads=1, head_width=32, mlp_width=64, table_side=8),
 )
 
 
-def _scaled_k3(*, width: int, layers: int, residual_block: int, experts: int, experts_per_token: int) -> ModelConfig:
+def _tower(*, width: int, layers: int) -> VisionConfig:
+    return VisionConfig(width=width, layers=layers, heads=width // 128, head_width=128, mlp_width=4 * width)
+
+
+def _scaled_k3(
+    *, width: int, layers: int, residual_block: int, experts: int, experts_per_token: int, vision: VisionConfig
+) -> ModelConfig:
     """K3's heads and proportions at another size."""
     return replace(
         K3,
@@ -75,6 +83,7 @@ def _scaled_k3(*, width: int, layers: int, residual_block: int, experts: int, ex
         experts_per_token=experts_per_token,
         latent_width=width // 2,
         expert_width=width // 2,
+        vision=vision,
     )
 
 
@@ -82,21 +91,39 @@ def _scaled_k3(*, width: int, layers: int, residual_block: int, experts: int, ex
 PRESETS = {
     "nano": Preset(NANO, Budget(tokens=20 * 10**6, batch_tokens=2**13), peak_lr=4e-3),
     "small": Preset(
-        _scaled_k3(width=1024, layers=13, residual_block=4, experts=32, experts_per_token=4),
+        _scaled_k3(
+            width=1024, layers=13, residual_block=4, experts=32, experts_per_token=4, vision=_tower(width=256, layers=6)
+        ),
         Budget(tokens=3 * 10**9, batch_tokens=2**18),
         peak_lr=2e-3,
     ),
     "medium": Preset(
-        _scaled_k3(width=2048, layers=25, residual_block=4, experts=96, experts_per_token=8),
+        _scaled_k3(
+            width=2048,
+            layers=25,
+            residual_block=4,
+            experts=96,
+            experts_per_token=8,
+            vision=_tower(width=512, layers=12),
+        ),
         Budget(tokens=10**11, batch_tokens=2**21),
         peak_lr=8e-4,
+        mtp_weight=0.3,
         needs_data=True,
     ),
     "large": Preset(
-        _scaled_k3(width=4096, layers=49, residual_block=8, experts=256, experts_per_token=8),
+        _scaled_k3(
+            width=4096,
+            layers=49,
+            residual_block=8,
+            experts=256,
+            experts_per_token=8,
+            vision=_tower(width=768, layers=18),
+        ),
         Budget(tokens=2 * 10**12, batch_tokens=2**23),
         peak_lr=4e-4,
+        mtp_weight=0.3,
         needs_data=True,
     ),
-    "k3": Preset(K3, Budget(tokens=15 * 10**12, batch_tokens=2**25), peak_lr=2e-4, needs_data=True),
+    "k3": Preset(K3, Budget(tokens=15 * 10**12, batch_tokens=2**25), peak_lr=2e-4, mtp_weight=0.3, needs_data=True),
 }

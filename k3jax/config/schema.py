@@ -66,6 +66,7 @@ class Compute:
     # Each operation's kernel. By default, the best that passes the check at the start of a run.
     kda_backend: str | None = None
     attention_backend: str | None = None
+    vision_attention_backend: str | None = None
     experts_backend: str | None = None
     loss_backend: str | None = None
     interpret: bool = False  # run device kernels on the CPU

@@ -16,37 +16,47 @@ from pallas_kernels.platform import target_platform
 
 Arrays = dict[str, Array]
 
+VISION, MTP = "vision.", "mtp."  # how the names of these parts' variables begin
+
 
 class Blueprint:
     def __init__(self, config: ModelConfig, compute: Compute, mtp_weight: float = 0.0) -> None:
         self.config, self.compute, self.mtp_weight = config, with_dtype(compute), mtp_weight
         self.dtype = str(self.compute.dtype)
-        abstract = jax.eval_shape(lambda: Model(config, self.compute, jax.random.key(0)))
+        abstract = jax.eval_shape(lambda: self._create(jax.random.key(0)))
         self._structure = jax.tree.structure(abstract)
         self.variables = _variables(abstract)
         self.weights = {name: v for name, v in self.variables.items() if isinstance(v, Weight)}
         self.biases = {name: v for name, v in self.variables.items() if isinstance(v, RouterBias)}
 
     def initialize(self, key: Array) -> Arrays:
-        return {name: v[...] for name, v in _variables(Model(self.config, self.compute, key)).items()}
+        return {name: v[...] for name, v in _variables(self._create(key)).items()}
 
     def assemble(self, arrays: Mapping[str, Any]) -> Model:
         return jax.tree.unflatten(self._structure, [arrays[name] for name in self.variables])
 
+    def count(self, prefix: str) -> int:
+        """The parameters whose names begin so. With the router biases, as in the released checkpoint."""
+        return sum(variable.size for name, variable in self.variables.items() if name.startswith(prefix))
+
     @property
     def parameters(self) -> int:
-        """With the router biases, as in the released checkpoint."""
-        return sum(variable.size for variable in self.variables.values())
+        """With the vision tower. Like the release, no count here includes multi-token prediction."""
+        return self.count("") - self.count(MTP)
+
+    @property
+    def text_parameters(self) -> int:
+        return self.parameters - self.count(VISION)
 
     @property
     def routed_parameters(self) -> int:
-        return sum(weight.size for weight in self.weights.values() if weight.role is Role.EXPERTS)
+        return sum(w.size for name, w in self.weights.items() if w.role is Role.EXPERTS and not name.startswith(MTP))
 
     @property
     def active_parameters(self) -> int:
-        """What one token uses, without the input embedding."""
+        """What one token uses, without the input embedding and the vision tower."""
         unused = self.routed_parameters // self.config.experts * (self.config.experts - self.config.experts_per_token)
-        return self.parameters - unused - self.weights["embedding"].size
+        return self.text_parameters - unused - self.weights["embedding"].size
 
     def flops_per_token(self, seq_len: int) -> int:
         """Of the forward and backward pass, in a row that is one document. Recomputation is not counted."""
@@ -56,6 +66,9 @@ class Blueprint:
         recurrence = 6 * config.kda_head_width**2
         mixing = config.heads * (mla_layers * attention + (config.layers - mla_layers) * recurrence)
         return 3 * (2 * self.active_parameters + mixing)
+
+    def _create(self, key: Array) -> Model:
+        return Model(self.config, self.compute, key, mtp=self.mtp_weight > 0)
 
 
 def with_dtype(compute: Compute) -> Compute:

@@ -1,7 +1,7 @@
-"""The decoder: embedding, layers and head."""
+"""The decoder: embedding, layers and head, with the vision tower and multi-token prediction beside it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +12,16 @@ from jaxtyping import ArrayLike, Float, Int
 
 from k3jax.config import Compute, ModelConfig
 from k3jax.config.values import Remat
+from k3jax.data.patches import Patches, pack
+from k3jax.data.rows import Item
 from k3jax.model.attn_res import Mix, Stream
 from k3jax.model.layer import Layer, Rows
 from k3jax.model.layers import RMSNorm, project
 from k3jax.model.moe import Routing
+from k3jax.model.mtp import MTP
 from k3jax.model.stacking import StackLayout, lay_out, unrolled_scan, walk, walk_rematerialised
+from k3jax.model.vision import Vision
+from k3jax.model.windows import insert_features
 from k3jax.weights import Initializer, Role
 
 
@@ -28,7 +33,7 @@ class Statistics(NamedTuple):
 
 
 class Model(nnx.Module):
-    def __init__(self, config: ModelConfig, compute: Compute, key: Array) -> None:
+    def __init__(self, config: ModelConfig, compute: Compute, key: Array, mtp: bool = False) -> None:
         self.config, self.compute = config, compute
         own_key, layer_key = jax.random.split(key)
         init = Initializer(own_key, config.init_std)
@@ -36,22 +41,45 @@ class Model(nnx.Module):
         self.stacks = nnx.List([_stack(config, place, layer_key) for place in lay_out(config)])
         self.final_mix, self.final_norm = Mix(config.width), RMSNorm(config.width)
         self.head = init.normal(Role.TABLE, width=config.width, vocab=config.vocab_size)
+        vision_key, mtp_key = jax.random.split(jax.random.fold_in(layer_key, config.layers))
+        self.vision = Vision(config, config.vision, vision_key) if config.vision else None
+        self.mtp = MTP(config, mtp_key) if mtp else None
 
     def __call__(
-        self, tokens: Int[ArrayLike, "B T"], segment_ids: Int[ArrayLike, "B T"] | None = None
+        self,
+        tokens: Int[ArrayLike, "B T"],
+        segment_ids: Int[ArrayLike, "B T"] | None = None,
+        items: Sequence[Sequence[Item]] = (),
     ) -> Float[Array, "B T V"]:
-        """Float32 logits. A document starts wherever the segment id changes."""
+        """Float32 logits. A document starts wherever the segment id changes. `items` are each row's pictures."""
         tokens = jnp.asarray(tokens)
         segment_ids = jnp.zeros_like(tokens) if segment_ids is None else jnp.asarray(segment_ids)
         if tokens.ndim != 2 or segment_ids.shape != tokens.shape:
             raise ValueError(f"tokens and segment_ids must both be [B, T], not {tokens.shape} and {segment_ids.shape}")
         if not isinstance(tokens, jax.core.Tracer) and not 0 <= tokens.min() <= tokens.max() < self.config.vocab_size:
             raise ValueError(f"tokens must lie in [0, {self.config.vocab_size}), not [{tokens.min()}, {tokens.max()}]")
-        return _logits(self, tokens, segment_ids)
+        return _logits(self, tokens, segment_ids, pack(items, tokens.shape[1]))
+
+    def embed(
+        self,
+        tokens: Int[Array, "B T"],
+        patches: Patches | None = None,
+        fetch: Callable[[Any], Any] = lambda module: module,
+        remat: Remat = "layer",
+    ) -> Float[Array, "B T D"]:
+        """What the first layer reads. The positions in `patches` count through all rows."""
+        # Looked up in float32, so that the gradients of a frequent token are also summed in it.
+        embedded = fetch(self.embedding)[...].astype(jnp.float32)[tokens.ravel()].astype(self.compute.dtype)
+        if patches is not None:
+            if self.vision is None:
+                raise ValueError("this model has no vision tower, so it cannot read pictures")
+            with jax.named_scope("vision"):
+                embedded = insert_features(embedded, self.vision, patches, self.compute, fetch, remat != "none")
+        return embedded.reshape(*tokens.shape, -1)
 
     def encode(
         self,
-        tokens: Int[Array, "B T"],
+        embedded: Float[Array, "B T D"],
         rows: Rows,
         fetch: Callable[[Any], Any] = lambda module: module,
         remat: Remat = "layer",
@@ -62,9 +90,6 @@ class Model(nnx.Module):
             number, layer = numbered
             return fetch(layer)(stream, number, rows, self.compute)
 
-        tokens = jnp.where(rows.real, tokens, 0)  # or padding's ids would reach the rounding of its neighbours
-        # Looked up in float32, so that the gradients of a frequent token are also summed in it.
-        embedded = fetch(self.embedding)[...].astype(jnp.float32)[tokens].astype(self.compute.dtype)
         stream = Stream(jnp.stack([embedded] * self.config.residual_blocks), embedded)
         layout = lay_out(self.config)
         if remat != "none":
@@ -86,6 +111,6 @@ def _stack(config: ModelConfig, place: StackLayout, key: Array) -> Layer:
 
 
 @jax.jit
-def _logits(model: Model, tokens: Array, segment_ids: Array) -> Array:
-    hidden, _ = model.encode(tokens, Rows.of(segment_ids, jnp.ones(tokens.shape, bool)))
+def _logits(model: Model, tokens: Array, segment_ids: Array, patches: Patches | None) -> Array:
+    hidden, _ = model.encode(model.embed(tokens, patches), Rows.of(segment_ids, jnp.ones(tokens.shape, bool)))
     return project(hidden, model.head, jnp.float32)

@@ -24,7 +24,7 @@ def gather_weights(module: Module, dtype: DTypeLike) -> Module:
         if not isinstance(node, Weight):
             return node
         wire_dtype = jnp.float32 if node.role is Role.ROUTER else dtype
-        for dimension, (name, axes) in enumerate(split_axes(node, sizes).items()):
+        for dimension, (name, axes) in enumerate(split_axes(node, sizes).items(), node.ndim - len(node.axes)):
             if axes and name != "experts":  # tokens go to the experts instead
                 node = jax.tree.map(functools.partial(_gather, axes, dimension, wire_dtype), node)
         return node

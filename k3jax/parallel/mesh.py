@@ -32,6 +32,8 @@ RULES: dict[str, Axes] = {
     "heads": (),
     "vocab": (),
     "taps": (),
+    "rows": (),
+    "columns": (),
     "inputs": (),
     "channels": (),
 }

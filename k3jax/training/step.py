@@ -116,7 +116,8 @@ def _forward(setup: Setup, arrays: Arrays, rows: Batch) -> tuple[Float[Array, "M
     model = setup.blueprint.assemble(arrays)
     fetch = functools.partial(gather_weights, dtype=setup.blueprint.dtype)
     documents = Rows.of(rows.segment_ids, rows.segment_ids != PADDING)
-    hidden, statistics = model.encode(rows.tokens, documents, fetch, setup.remat)
+    tokens = jnp.where(documents.real, rows.tokens, 0)  # or padding's ids would reach the rounding of its neighbours
+    hidden, statistics = model.encode(model.embed(tokens, None, fetch), documents, fetch, setup.remat)
     hidden, head = lax.optimization_barrier((hidden, model.head))  # so that it is whole only around the loss
     return hidden.reshape(-1, hidden.shape[-1]), fetch(head)[...], statistics
 
