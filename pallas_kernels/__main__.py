@@ -16,8 +16,22 @@ from pallas_kernels.platform import target_platform
 from pallas_kernels.timing import hardware, median_seconds
 from pallas_kernels.trials import Sizes, Trial
 
-TRIALS = (trials.kda_trial, trials.attention_trial, trials.grouped_matmul_trial, trials.loss_trial)
-ON_A_CPU = {"tokens": 512, "heads": 2, "latent_width": 256, "expert_width": 128, "width": 256, "vocab_size": 1024}
+TRIALS = (
+    trials.kda_trial,
+    trials.attention_trial,
+    trials.bidirectional_trial,
+    trials.grouped_matmul_trial,
+    trials.loss_trial,
+)
+ON_A_CPU = {
+    "tokens": 512,
+    "heads": 2,
+    "vision_heads": 1,
+    "latent_width": 256,
+    "expert_width": 128,
+    "width": 256,
+    "vocab_size": 1024,
+}
 PACKAGES = ("k3jax", "jaxlib", "libtpu", "jax-cuda13-plugin", "tokamax", "jax-triton", "triton")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import attention, cross_entropy, grouped_matmul, kda
+from pallas_kernels.attention import bidirectional
 from pallas_kernels.attention.passes import IGNORED, Passes
 from pallas_kernels.backends import Backends
 
@@ -31,6 +32,8 @@ class Sizes:
     expert_width: int = 3072
     width: int = 7168
     vocab_size: int = 163_840
+    vision_heads: int = 12
+    vision_head_width: int = 128
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,15 @@ def attention_trial(sizes: Sizes) -> Trial:
     )
 
 
+def bidirectional_trial(sizes: Sizes) -> Trial:
+    shape, segment_ids = (sizes.tokens, sizes.vision_heads, sizes.vision_head_width), packed_segments(sizes.tokens)[0]
+
+    def run(backend: str, interpret: bool, q: Array, k: Array, v: Array) -> Array:
+        return bidirectional.bidirectional_attention(q * 4, k, v, segment_ids, backend, interpret)
+
+    return Trial(bidirectional.BACKENDS, sizes.dtype, shape[2:], run, lambda: [_normal(sizes.dtype, *[shape] * 3)])
+
+
 def grouped_matmul_trial(sizes: Sizes) -> Trial:
     widths, rows = (sizes.latent_width, sizes.expert_width), sizes.tokens
     group_sizes = np.array([0, 1, rows // 2 + 3, 0, 7, rows // 3, 0], np.int32)  # and some rows in no group
@@ -109,7 +121,7 @@ def loss_trial(sizes: Sizes) -> Trial:
     targets = rng.integers(sizes.vocab_size, size=sizes.tokens, dtype=np.int32)
     weights = rng.choice(np.array([0, 1, 5], np.float32), sizes.tokens)
 
-    def run(backend: str, _interpret: bool, hidden: Array, head: Array) -> Array:
+    def run(backend: str, _interpret: bool, hidden: Array, head: Array) -> Any:
         return cross_entropy.cross_entropy(hidden, head * 2 * sizes.width**-0.5, targets, weights, backend)
 
     def cases() -> list[list[Array]]:

@@ -153,5 +153,5 @@ def test_the_step_lowers_for_a_tpu_with_all_kernels(kind):
         assert re.search(rf"\b\w*{name}", kernels), (name, kernels)
     assert "top_k" not in text
     scattered = re.findall(r'"stablehlo.scatter".*?\}\) : \(.*?, .*?, tensor<(.*?)>\)', text, re.DOTALL)
-    assert [shape for shape in scattered if re.search("8192|32768", shape)] == ["1x8192x1024xf32"]  # embedding rows
+    assert [shape for shape in scattered if re.search("8192|32768", shape)] == ["8192x1024xf32"]  # embedding rows
     assert_sparse(text, model)

@@ -139,7 +139,7 @@ def test_hosts_share_a_batch_without_changing_it():
     layouts = [BatchLayout(16, 2, 4, 4, own_groups) for own_groups in [(0, 1), (2, 3)]]
     parts = [next(iter(pipeline.training_batches(phases[0], range(1, 2), layout))) for layout in layouts]
     assert parts[0].tokens.shape == (2, 2, 64)
-    joined = Batch(*(np.concatenate(fields, axis=1) for fields in zip(*parts, strict=True)))
+    joined = Batch(*(np.concatenate(fields, axis=1) for fields in zip(*(part[:4] for part in parts), strict=True)))
     np.testing.assert_array_equal(joined.tokens[joined.segment_ids != PADDING], whole.tokens.ravel())
 
 

@@ -9,6 +9,7 @@ from helpers import TRITON, assert_close, in_float64, needs_toolchain, temporary
 
 from pallas_kernels import routing
 from pallas_kernels.attention import causal_attention
+from pallas_kernels.attention.bidirectional import bidirectional_attention
 from pallas_kernels.attention.passes import Passes
 from pallas_kernels.cross_entropy import cross_entropy, score_tokens
 from pallas_kernels.grouped_matmul import grouped_matmul
@@ -84,6 +85,27 @@ def test_attention_never_reads_blocks_of_other_documents(backend):
     assert all(np.isfinite(x[:, 512:]).all() for x in jax.tree.leaves(results))
 
 
+@pytest.mark.parametrize(("backend", "dtype", "widths", "tolerance"), FORMS)
+def test_bidirectional_attention(backend, dtype, widths, tolerance):
+    documents, width = np.repeat(np.arange(5), [1, 2, 257, 39, 1]), widths[1]
+    q, k, v = normal(*[(len(documents), 2, width)] * 3, dtype=dtype)
+    k[100:140] = q[100:140]  # so that a token's own key, which both passes count, outweighs the others
+
+    def dense(q, k, v):
+        logits = jnp.where(documents[:, None] == documents, jnp.einsum("qhd,khd->hqk", q, k) / width**0.5, -jnp.inf)
+        return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(logits), v)
+
+    actual = with_gradients(lambda *qkv: bidirectional_attention(*qkv, documents % 2, backend, True), q, k, v)
+    assert_close(actual, in_float64(dense, q, k, v), tolerance)
+
+
+def test_bidirectional_attention_never_reads_blocks_of_other_documents():
+    q, k, v = normal(*[(768, 2, 8)] * 3)
+    v[:256] = v[512:] = np.nan
+    results = with_gradients(lambda *qkv: bidirectional_attention(*qkv, np.arange(768) // 256), q, k, v)
+    assert all(np.isfinite(x[256:512]).all() for x in jax.tree.leaves(results))
+
+
 def test_attention_memory_is_linear():
     def memory(length):
         shape = jax.ShapeDtypeStruct((1, length, 2, 16), "float32")
@@ -146,14 +168,16 @@ def test_cross_entropy():
 
     expected = in_float64(lambda *arrays: jnp.sum(losses(*arrays) * abs(weights)), hidden, head)
     assert_close(
-        with_gradients(lambda *arrays: cross_entropy(*arrays, targets, abs(weights)), hidden, head), expected, 1e-5
+        with_gradients(lambda *arrays: cross_entropy(*arrays, targets, abs(weights))[0], hidden, head), expected, 1e-5
     )
-    assert_close(cross_entropy(hidden, head, targets, abs(weights)), expected[0], 1e-5)
+    assert_close(cross_entropy(hidden, head, targets, abs(weights)), (expected[0], losses(hidden, head)), 1e-5)
     np.testing.assert_array_equal(score_tokens(hidden, head, targets)[1], (hidden @ head).argmax(axis=1))
 
 
 def test_cross_entropy_never_holds_all_logits():
     tokens, vocabulary = 32768, 8192
     shapes = [((tokens, 16), "float32"), ((16, vocabulary), "float32"), ((tokens,), "int32"), ((tokens,), "float32")]
-    memory = temporary_bytes(jax.grad(cross_entropy, (0, 1)), *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    memory = temporary_bytes(
+        jax.grad(cross_entropy, (0, 1), has_aux=True), *(jax.ShapeDtypeStruct(*shape) for shape in shapes)
+    )
     assert memory < tokens * vocabulary * 4 / 32

@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_close, random_arrays
 from tiny_run import TINY
 
-from k3jax.config import Compute, Optimizer
+from k3jax.config import PRESETS, Compute, Optimizer
 from k3jax.model.blueprint import Blueprint
 from k3jax.optim.muon import make_optimizer
 from k3jax.optim.qk_clip import clip_logits
@@ -75,10 +75,10 @@ def test_every_weight_declares_the_right_role():
         Role.HEADS: ("q.projection", "k.projection", "v.projection", "query_up", "key_up", "value_up"),
         Role.EXPERTS: ("experts.gate", "experts.up", "experts.down"),
         Role.ROUTER: ("router",),
-        Role.TABLE: ("embedding", "head", "taps", "beta"),
+        Role.TABLE: ("embedding", "head", "taps", "beta", "positions"),
         Role.VECTOR: ("gain", "mix.query", "log_decay_rate", "decay_bias"),
     }
-    for name, weight in Blueprint(TINY, Compute()).weights.items():
+    for name, weight in Blueprint(PRESETS["nano"].model, Compute(), mtp_weight=0.3).weights.items():
         assert weight.role is next((role for role in endings if name.endswith(endings[role])), Role.MATRIX), name
 
 

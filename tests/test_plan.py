@@ -55,7 +55,7 @@ def test_the_1m_stage_of_k3_compiles_for_1024_h100s_within_72_gib():
     result = subprocess.run([*command, "--devices=1024", "--json", "--stage=1m"], capture_output=True, check=True)
     report = json.loads(result.stdout)
     (stage,) = report["stages"]
-    assert report["parameters"] == 2_779_484_476_000
+    assert (report["text_parameters"], report["vision_parameters"]) == (2_779_484_476_000, 447_358_976)
     assert (stage["seq_len"], stage["fits"], stage["memory_source"]) == (2**20, True, "compiled")
     assert 3 * 4 * report["parameters"] / 1024 < stage["bytes_per_device"] <= 72 * GIB
     assert 2**22 <= stage["batch_tokens"] <= 2**25

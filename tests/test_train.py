@@ -91,7 +91,7 @@ def test_a_loaded_model_scores_what_the_live_one_did(home, whole):
     job = prepare_job(parse_command(flags(home, whole))[0])
     phase = job.timeline.phases[-1]
     (batch,) = job.pipeline.held_out_text(phase.stage, BatchLayout(phase.stage.seq_len, 1, phase.rows, 1))
-    tokens, targets, weights, segment_ids = (field[0] for field in batch)
+    tokens, targets, weights, segment_ids = (field[0] for field in batch[:4])
     losses = -np.take_along_axis(jax.nn.log_softmax(model(tokens, segment_ids)), targets[..., None], -1)[..., 0]
     assert np.average(losses, weights=weights) == pytest.approx(metrics(whole)[-1]["val_loss"], rel=1e-5)
 

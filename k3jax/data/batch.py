@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from k3jax.data.patches import Patches
 from k3jax.data.rows import PADDING, Row
 
 
@@ -15,11 +16,12 @@ class Batch(NamedTuple):
     targets: Any
     weights: Any  # of each target in the loss
     segment_ids: Any
+    patches: Patches | None = None  # with quads in place of tokens, each context shard's after the one before
 
 
 def join(rows: Sequence[Row]) -> Batch:
-    """Lays rows end to end as one. No segment spans two of them, so they stay as separate as before."""
+    """Lays rows end to end as one, without their pictures. No segment spans two of them, so they stay separate."""
     length = len(rows[0].tokens)
-    joined = Batch(*(np.concatenate([getattr(row, field) for row in rows]) for field in Batch._fields))
+    tokens, targets, weights, segment_ids = map(np.concatenate, zip(*(row[:4] for row in rows), strict=True))
     offsets = np.repeat(np.arange(len(rows), dtype=np.int32) * length, length)
-    return joined._replace(segment_ids=np.where(joined.segment_ids == PADDING, PADDING, joined.segment_ids + offsets))
+    return Batch(tokens, targets, weights, np.where(segment_ids == PADDING, PADDING, segment_ids + offsets))

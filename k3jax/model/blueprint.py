@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from k3jax.config import Compute, ModelConfig
+from k3jax.data.patches import QUAD
 from k3jax.errors import UserError
 from k3jax.model.decoder import Model
 from k3jax.weights import Role, RouterBias, Weight
@@ -55,17 +56,34 @@ class Blueprint:
     @property
     def active_parameters(self) -> int:
         """What one token uses, without the input embedding and the vision tower."""
-        unused = self.routed_parameters // self.config.experts * (self.config.experts - self.config.experts_per_token)
-        return self.text_parameters - unused - self.weights["embedding"].size
+        return self.text_parameters - self._idle(self.routed_parameters) - self.weights["embedding"].size
+
+    @property
+    def trained_layers(self) -> tuple[int, int]:
+        """KDA and MLA layers, with multi-token prediction's."""
+        mla_layers = len(self.config.mla_layers)
+        return self.config.layers - mla_layers, mla_layers + (self.mtp_weight > 0)
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Of the forward and backward pass, in a row that is one document. Recomputation is not counted."""
-        config = self.config
-        mla_layers = len(config.mla_layers)
+        """Of the forward and backward pass, in a row of text that is one document. Recomputation is not counted."""
+        config, (kda_layers, mla_layers), active = self.config, self.trained_layers, self.active_parameters
+        if self.mtp_weight:
+            active += self.count(MTP) - self._idle(self.count(f"{MTP}ffn.experts.")) + self.weights["head"].size
         attention = seq_len * (config.content_key_width + config.shared_key_width + config.value_width)
-        recurrence = 6 * config.kda_head_width**2
-        mixing = config.heads * (mla_layers * attention + (config.layers - mla_layers) * recurrence)
-        return 3 * (2 * self.active_parameters + mixing)
+        mixing = config.heads * (mla_layers * attention + kda_layers * 6 * config.kda_head_width**2)
+        return 3 * (2 * active + mixing)
+
+    def flops_per_patch(self, item: int) -> int:
+        """The same for the tower and the projector, in an image of `item` patches."""
+        if not (tower := self.config.vision):
+            return 0
+        projector = self.count(f"{VISION}projector.")
+        used = self.count(VISION) - projector + projector // QUAD
+        return 3 * (2 * used + 4 * item * tower.layers * tower.heads * tower.head_width)
+
+    def _idle(self, routed: int) -> int:
+        """Of these parameters of routed experts, those that a token does not use."""
+        return routed // self.config.experts * (self.config.experts - self.config.experts_per_token)
 
     def _create(self, key: Array) -> Model:
         return Model(self.config, self.compute, key, mtp=self.mtp_weight > 0)

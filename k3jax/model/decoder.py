@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Int
 
 from k3jax.config import Compute, ModelConfig
@@ -101,6 +101,23 @@ class Model(nnx.Module):
             {f"stacks.{i}.ffn.bias": routing for i, (_, routing) in enumerate(outputs) if routing is not None},
         )
         return self.final_norm(self.final_mix(stream, self.config.residual_blocks)), statistics
+
+    def look_ahead(
+        self,
+        hidden: Float[Array, "B T D"],
+        embedded: Float[Array, "B T D"],
+        rows: Rows,
+        fetch: Callable[[Any], Any] = lambda module: module,
+        remat: Remat = "layer",
+    ) -> tuple[Float[Array, "B T D"], Statistics]:
+        """The hidden states of multi-token prediction, from the decoder's."""
+
+        def apply(mtp: MTP, hidden: Array, embedded: Array) -> tuple[Array, Any]:
+            return fetch(mtp)(hidden, embedded, rows, self.compute)
+
+        mtp, hidden = lax.optimization_barrier((self.mtp, hidden))  # so that it is not made whole any earlier
+        out, (max_logits, routing) = (apply if remat == "none" else jax.checkpoint(apply))(mtp, hidden, embedded)
+        return out, Statistics({"mtp.attention": max_logits}, {"mtp.ffn.bias": routing})
 
 
 def _stack(config: ModelConfig, place: StackLayout, key: Array) -> Layer:

@@ -15,7 +15,8 @@ def split_pictures(patches: UInt8[ArrayLike, "P 3 14 14"], grid_thw: Int[ArrayLi
         if not 1 <= frames <= MAX_FRAMES or min(rows, columns) < 1 or rows % MERGE or columns % MERGE:
             raise ValueError(f"a grid has 1 to {MAX_FRAMES} frames and even sides, not {[frames, rows, columns]}")
     sizes = grids.prod(axis=1)
-    if patches.dtype != np.uint8 or patches.shape != (shape := (int(sizes.sum()), 3, PATCH, PATCH)):
+    shape = (int(sizes.sum()), 3, PATCH, PATCH)
+    if patches.dtype != np.uint8 or patches.shape != shape:
         raise ValueError(f"these grids need unscaled uint8 patches of {shape}, not {patches.dtype} of {patches.shape}")
     return [
         Picture(part.reshape(*grid, *shape[1:]), (grid[2] * PATCH, grid[1] * PATCH))

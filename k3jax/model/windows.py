@@ -81,8 +81,5 @@ def _for_each_window(visit: Callable[[Carry, Patches], Carry], carry: Carry, pat
 
 
 def _positions(patches: Patches, tokens: int) -> Int[Array, " quads"]:
-    """Where each quad's features go. Past the end for padding, later frames and other devices' tokens."""
-    frames = patches.grids[:, 0]
-    token, frame = jnp.divmod(patches.numbers, jnp.maximum(frames, 1))
-    position = patches.starts + token
-    return jnp.where((frames > 0) & (frame == 0) & (position >= 0), position, tokens)
+    """Where each quad's features go. Past the end, if nowhere."""
+    return jnp.where((patches.grids[:, 0] > 0) & (patches.positions >= 0), patches.positions, tokens)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from k3jax.config.values import Remat
+from k3jax.data.patches import Capacity
 from k3jax.parallel.mesh import Degrees
 
 
@@ -15,6 +16,7 @@ class Placement:
     seq_len: int
     micro_batches: int
     rows: int
+    patches: Capacity | None = None  # of a device in a micro-batch
 
     @property
     def groups(self) -> int:

@@ -9,6 +9,7 @@ from typing import TypeVar, get_args
 from k3jax.config import Config, MeshShape, Stage
 from k3jax.config.timeline import Phase
 from k3jax.config.values import Remat
+from k3jax.data.patches import Capacity
 from k3jax.parallel.mesh import Degrees
 from k3jax.parallel.placement import Placement
 from k3jax.planning.chips import GIB, Cluster
@@ -57,7 +58,17 @@ def placements(config: Config, phase: Phase, wishes: Wishes, cluster: Cluster) -
         ):
             placement = Placement(degrees, remat, phase.stage.seq_len, count, -(-rows // count))
             if remat != "offload" or placement.tokens * offloaded <= cluster.offload_memory:
-                yield placement
+                yield with_patches(placement, config, phase.stage)
+
+
+def with_patches(placement: Placement, config: Config, stage: Stage) -> Placement:
+    """With room for the pictures of any stage whose rows could fill this shape, so that those share one program."""
+    if not (config.model.vision and stage.patches.row):
+        return placement
+    tokens, shards = placement.rows * placement.seq_len, placement.degrees.context
+    alike = (other for other in (stage, *config.stages) if tokens % other.seq_len == 0)
+    needs = [Capacity.of(other.patches, other.seq_len, tokens // other.seq_len, shards) for other in alike]
+    return dataclasses.replace(placement, patches=Capacity(*map(max, zip(*needs, strict=True))))
 
 
 def meshes(config: Config, stage: Stage, wishes: Wishes, cluster: Cluster) -> Iterator[Degrees]:

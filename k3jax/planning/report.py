@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from k3jax.config import Compute, Config
 from k3jax.config.timeline import Phase
-from k3jax.model.blueprint import Blueprint
+from k3jax.model.blueprint import VISION, Blueprint
 from k3jax.parallel.experts import round_size
 from k3jax.parallel.mesh import Degrees, make_mesh
 from k3jax.parallel.placement import Placement
@@ -30,7 +30,7 @@ from pallas_kernels.platform import compiling_for
 
 def make_plan(config: Config, phases: list[Phase], cluster: Cluster, compiles: bool) -> dict[str, Any]:
     compute = dataclasses.replace(config.compute, dtype=config.compute.dtype or "bfloat16", interpret=False)
-    blueprint = Blueprint(config.model, compute)
+    blueprint = Blueprint(config.model, compute, config.mtp_weight)
     planner = Planner(config, blueprint, cluster)
     for phase in phases:
         planner.choose(phase)  # a mesh that does not divide is refused before anything compiles
@@ -45,7 +45,10 @@ def make_plan(config: Config, phases: list[Phase], cluster: Cluster, compiles: b
     return {
         "model": config.preset,
         "parameters": blueprint.parameters,
+        "text_parameters": blueprint.text_parameters,
+        "vision_parameters": blueprint.count(VISION),
         "active_parameters": blueprint.active_parameters,
+        "mtp_weight": config.mtp_weight,
         "hardware": cluster.chip.kind,
         "devices": cluster.devices,
         "usable_bytes": int(cluster.memory),
@@ -62,7 +65,7 @@ def _absent_programs(config: Config, compute: Compute, cluster: Cluster) -> Prog
     devices = absent_gpus(chip, cluster.devices)
     with compiling_for(make_mesh(Degrees(), devices[:1])):
         compute = name_kernels(config.model, compilable(compute, chip))
-    return Programs(Blueprint(config.model, compute), config.optimizer, devices)
+    return Programs(Blueprint(config.model, compute, config.mtp_weight), config.optimizer, devices)
 
 
 def _plan_stage(planner: Planner, phase: Phase, programs: Programs | None) -> dict[str, Any]:
@@ -84,6 +87,7 @@ def _plan_stage(planner: Planner, phase: Phase, programs: Programs | None) -> di
         sent = sent_bytes(programs.compile(trace_training, placement).result(), rounds)
         compiled = {"compiled_bytes_sent": int(sent), "compile_seconds": round(seconds[placement], 1)}
     flops = phase.batch_tokens * blueprint.flops_per_token(phase.stage.seq_len)
+    flops += int(planner.estimate.vision_flops(placement)) * cluster.devices
     purposes = collections.Counter[str]()
     for exchange in estimate.exchanges:
         purposes[exchange.purpose] += int(exchange.bytes)
@@ -95,6 +99,7 @@ def _plan_stage(planner: Planner, phase: Phase, programs: Programs | None) -> di
         "remat": placement.remat,
         "micro_batches": placement.micro_batches,
         "tokens_per_device": placement.tokens,
+        "patches_per_device": placement.patches.total if placement.patches else 0,
         "batch_tokens": phase.batch_tokens,
         "steps": phase.steps,
         "fits": refusal is None,
@@ -127,6 +132,10 @@ def as_text(plan: dict[str, Any]) -> str:
         f"{plan['model']}: {plan['parameters']:,} parameters, on {plan['devices']:,} x {plan['hardware']} "
         f"with {plan['usable_bytes'] / GIB:.1f} GiB usable each"
     )
+    if plan["vision_parameters"]:
+        title += f"\nThe text model has {plan['text_parameters']:,}, and vision {plan['vision_parameters']:,}."
+    if plan["mtp_weight"]:
+        title += "\nMulti-token prediction is on. Its layer counts in memory and time, but not among the parameters."
     notes = [plan["assumptions"], *(f"Does not fit: {s['refusal']}." for s in plan["stages"] if s["refusal"])]
     return "\n\n".join([title, tabulate(rows, "firstrow", disable_numparse=True, preserve_whitespace=True), *notes])
 
@@ -139,6 +148,7 @@ def _column(stage: dict[str, Any]) -> dict[str, str]:
         "tokens a row": f"{stage['seq_len']:,}",
         "mesh": str(Degrees(**stage["mesh"])).replace(" ", "\n").replace("one\n", "one "),
         "micro-batches": f"{stage['micro_batches']} of {stage['tokens_per_device']:,} a device",
+        "room for patches": f"{stage['patches_per_device']:,} a device",
         "remat": stage["remat"],
         "global batch": count(stage["batch_tokens"]),
         "steps": f"{stage['steps']:,}",

@@ -7,15 +7,16 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from k3jax.model.blueprint import Blueprint
+from k3jax.model.blueprint import MTP, VISION, Blueprint
 from k3jax.optim.muon import ADAMW_ROLES
 from k3jax.optim.quantile_balancing import BINS
 from k3jax.parallel.experts import round_size
 from k3jax.parallel.mesh import CONTEXT, EXPERT, MESH_AXES, Axes, Degrees, split_axes
 from k3jax.parallel.placement import Placement
-from k3jax.weights import Role, Weight
+from k3jax.weights import Role
 
 Pattern = Literal["ring", "all_to_all", "permute"]
+Part = Literal["layers", "tables", "vision"]  # gathered a layer at a time, a matrix at a time, and whole
 
 
 class Exchange(NamedTuple):
@@ -29,7 +30,7 @@ class Shards(NamedTuple):
     """Weights that lie alike on the mesh."""
 
     role: Role
-    in_layers: bool
+    part: Part
     gathering: Axes
     copying: Axes
 
@@ -37,12 +38,12 @@ class Shards(NamedTuple):
 def held_weights(blueprint: Blueprint, degrees: Degrees) -> dict[Shards, float]:
     """The parameters that one device holds, of each kind."""
     held, sizes = collections.defaultdict[Shards, float](float), degrees.sizes
-    for weight in blueprint.weights.values():
+    for name, weight in blueprint.weights.items():
         split = split_axes(weight, sizes)
         used = [axis for axes in split.values() for axis in axes]
         gathering = tuple(axis for axis in used if axis not in split.get("experts", ()))
         copying = tuple(axis for axis in MESH_AXES if axis not in used)
-        held[Shards(weight.role, _is_stacked(weight), gathering, copying)] += weight.size / degrees.size(tuple(used))
+        held[Shards(weight.role, _part(name), gathering, copying)] += weight.size / degrees.size(tuple(used))
     return held
 
 
@@ -50,7 +51,8 @@ def exchanges(blueprint: Blueprint, placement: Placement, held: dict[Shards, flo
     """For routing that needs no extra round. `docs/parallelism.md` has the same formulas."""
     model, degrees, tokens = blueprint.config, placement.degrees, placement.tokens
     item, forwards = jnp.dtype(blueprint.dtype).itemsize, 1 if placement.remat == "none" else 2
-    mla_layers, moe_layers, found = len(model.mla_layers), model.layers - 1, []
+    kda_layers, mla_layers = blueprint.trained_layers
+    moe_layers, found = kda_layers + mla_layers - 1, []
 
     def add(purpose: str, pattern: Pattern, axes: Axes, payload: float, times: int = placement.micro_batches) -> None:
         """A device keeps its own part of a collective's payload, and none of a permuted one."""
@@ -60,7 +62,9 @@ def exchanges(blueprint: Blueprint, placement: Placement, held: dict[Shards, flo
     for kind, size in held.items():
         wire = 4 if kind.role is Role.ROUTER else item
         whole = size * degrees.size(kind.gathering)
-        add("weights", "ring", kind.gathering, whole * (wire * (forwards if kind.in_layers else 1) + 4))
+        gathers = {"layers": forwards, "tables": 1, "vision": 2}[kind.part]
+        if kind.part != "vision" or placement.patches:
+            add("weights", "ring", kind.gathering, whole * (wire * gathers + 4))
         add("weights", "ring", kind.copying, 2 * 4 * size, times=1)
         if muon and kind.role not in ADAMW_ROLES:
             add("muon", "all_to_all", kind.gathering, 2 * item * size / degrees.size(kind.copying), times=1)
@@ -72,7 +76,7 @@ def exchanges(blueprint: Blueprint, placement: Placement, held: dict[Shards, flo
     add("experts", "all_to_all", EXPERT, moe_layers * model.latent_width * rows)
 
     states = 2 * (degrees.context - 1).bit_length() * (forwards + 1) * 4 * model.heads * model.kda_head_width**2
-    add("KDA", "permute", CONTEXT, (model.layers - mla_layers) * states)
+    add("KDA", "permute", CONTEXT, kda_layers * states)
     latents = tokens * degrees.context * (model.key_value_rank + model.shared_key_width)
     add("MLA", "ring", CONTEXT, mla_layers * latents * (item * forwards + 4))
     swapped = tokens / 2 * (model.query_rank * item + 4 * model.heads * model.value_width)
@@ -95,5 +99,5 @@ def _far_share(pattern: Pattern, axes: Axes, degrees: Degrees, island: int) -> f
     return (count - near) / (count - 1) if pattern == "all_to_all" else float(count > near)
 
 
-def _is_stacked(weight: Weight) -> bool:
-    return weight.ndim > len(weight.axes)
+def _part(name: str) -> Part:
+    return "vision" if name.startswith(VISION) else "layers" if name.startswith(("stacks.", MTP)) else "tables"

@@ -39,7 +39,11 @@ def _choose_each(model: ModelConfig, compute: Compute, choose: Callable[[trials.
         width=model.width,
         vocab_size=min(model.vocab_size, 8192 + model.vocab_size % 8192),  # the whole head might not fit one device
     )
-    for setting, make_trial in TRIALS.items():
+    used = dict(TRIALS)
+    if model.vision:
+        sizes = dataclasses.replace(sizes, vision_heads=model.vision.heads, vision_head_width=model.vision.head_width)
+        used["vision_attention_backend"] = trials.bidirectional_trial
+    for setting, make_trial in used.items():
         try:
             chosen = choose(make_trial(sizes), getattr(compute, setting))
         except ValueError as error:

@@ -15,7 +15,7 @@ from k3jax.errors import UserError
 from k3jax.model.blueprint import Blueprint
 from k3jax.parallel.mesh import order_devices
 from k3jax.parallel.placement import Placement
-from k3jax.planning.candidates import Wishes
+from k3jax.planning.candidates import Wishes, with_patches
 from k3jax.planning.chips import GIB
 from k3jax.planning.compiled import device_bytes
 from k3jax.planning.planner import Choice, Planner
@@ -54,7 +54,7 @@ def for_evaluation(config: Config, phase: Phase, placement: Placement) -> Placem
     """One micro-batch. Where training's is small it takes more rows, so that stages can share a program."""
     tokens = Wishes.of(config, phase.stage).micro_batch_tokens or EVALUATION_TOKENS
     rows = max(placement.rows, min(tokens, EVALUATION_TOKENS) // placement.seq_len)
-    return dataclasses.replace(placement, micro_batches=1, rows=rows)
+    return with_patches(dataclasses.replace(placement, micro_batches=1, rows=rows), config, phase.stage)
 
 
 def check_other_programs(config: Config, choices: dict[Phase, Choice], programs: Programs, limit: float) -> None:

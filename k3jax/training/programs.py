@@ -1,6 +1,7 @@
 """The compiled steps, and the way of host data into them."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -14,9 +15,10 @@ from k3jax.config import Optimizer
 from k3jax.config.values import Remat
 from k3jax.data.batch import Batch, join
 from k3jax.data.layout import BatchLayout
+from k3jax.data.patches import Capacity, Patches
 from k3jax.data.rows import empty_row
 from k3jax.model.blueprint import Arrays, Blueprint
-from k3jax.parallel.mesh import BATCH_SPEC, Degrees, make_mesh
+from k3jax.parallel.mesh import BATCH_SPEC, CONTEXT, Degrees, make_mesh
 from k3jax.parallel.placement import Placement
 from k3jax.training.hardware import compiler_options
 from k3jax.training.state import Setup, TrainState
@@ -24,18 +26,19 @@ from k3jax.training.step import REPLICATED, Scores, evaluation_step, train_step
 from pallas_kernels.platform import compiling_for
 
 Shape = tuple[int, int, int]  # of a batch: micro-batches, context groups, tokens
-Tracer = Callable[[Setup, Any], Traced]
+Tracer = Callable[..., Traced]  # of a Setup, and more
 
 
-def trace_training(setup: Setup, shape: Shape) -> Traced:
+def trace_training(setup: Setup, shape: Shape, patches: Capacity | None = None) -> Traced:
     replicated = NamedSharding(setup.mesh, REPLICATED)
     step = jax.jit(functools.partial(train_step, setup), donate_argnums=0, out_shardings=(setup.shardings, replicated))
     lr = jax.ShapeDtypeStruct((), np.float32, sharding=replicated)
-    return step.trace(setup.abstract_state, _abstract_batch(setup, shape), lr)
+    return step.trace(setup.abstract_state, _abstract_batch(setup, shape, patches), lr)
 
 
-def trace_evaluation(setup: Setup, shape: Shape) -> Traced:
-    return jax.jit(functools.partial(evaluation_step, setup)).trace(setup.abstract_state, _abstract_batch(setup, shape))
+def trace_evaluation(setup: Setup, shape: Shape, patches: Capacity | None = None) -> Traced:
+    step = jax.jit(functools.partial(evaluation_step, setup))
+    return step.trace(setup.abstract_state, _abstract_batch(setup, shape, patches))
 
 
 def trace_resharding(_setup: Setup, move: tuple[jax.ShapeDtypeStruct, NamedSharding]) -> Traced:
@@ -59,13 +62,15 @@ class Programs:
         return self._setup(placement.degrees, placement.remat)
 
     def layout(self, placement: Placement) -> BatchLayout:
-        """With the context groups that this host's devices belong to."""
-        places = NamedSharding(self.setup(placement).mesh, BATCH_SPEC).addressable_devices_indices_map(placement.shape)
-        own = tuple(sorted({place[1].start or 0 for place in places.values() if place}))
-        return BatchLayout(placement.seq_len, placement.micro_batches, placement.rows, placement.groups, own)
+        """With the context groups that this host's devices belong to, and their places in those."""
+        sharding, shards = NamedSharding(self.setup(placement).mesh, BATCH_SPEC), placement.degrees.context
+        places = sharding.addressable_devices_indices_map((1, placement.groups, shards)).values()
+        groups, own_shards = (tuple(sorted({place[axis].start or 0 for place in places if place})) for axis in (1, 2))
+        sizes = placement.seq_len, placement.micro_batches, placement.rows, placement.groups
+        return BatchLayout(*sizes, groups, placement.patches, shards, own_shards)
 
     def compile(self, trace: Tracer, placement: Placement) -> Future[Compiled]:
-        return self._compile(trace, self.setup(placement), placement.shape)
+        return self._compile(trace, self.setup(placement), placement.shape, placement.patches)
 
     def compile_resharding(self, source: Placement, target: Placement) -> dict[int, Future[Compiled]]:
         """A program for each leaf of the state that must move, by its index, the largest first."""
@@ -76,8 +81,11 @@ class Programs:
 
     def place(self, placement: Placement, batch: Batch) -> Batch:
         """Puts this host's part of a batch on its devices."""
-        sharding = NamedSharding(self.setup(placement).mesh, BATCH_SPEC)
-        return Batch(*(jax.make_array_from_process_local_data(sharding, field, placement.shape) for field in batch))
+
+        def put(whole: jax.ShapeDtypeStruct, own: np.ndarray) -> jax.Array:
+            return jax.make_array_from_process_local_data(whole.sharding, own, whole.shape)
+
+        return jax.tree.map(put, _abstract_batch(self.setup(placement), placement.shape, placement.patches), batch)
 
     def train(self, placement: Placement, state: TrainState, batch: Batch, lr: float) -> tuple[TrainState, Arrays]:
         """Consumes `state`. `batch` comes from `place`."""
@@ -99,16 +107,21 @@ class Programs:
     def close(self) -> None:
         self._compiler.shutdown(wait=False, cancel_futures=True)
 
-    def _compile(self, trace: Tracer, setup: Setup, argument: Any) -> Future[Compiled]:
+    def _compile(self, trace: Tracer, setup: Setup, *arguments: Any) -> Future[Compiled]:
         def build() -> Compiled:
             with compiling_for(setup.mesh):
-                return trace(setup, argument).lower().compile(compiler_options(save_memory=setup.remat != "none"))
+                return trace(setup, *arguments).lower().compile(compiler_options(save_memory=setup.remat != "none"))
 
-        if (trace, setup, argument) not in self._programs:
-            self._programs[trace, setup, argument] = self._compiler.submit(build)
-        return self._programs[trace, setup, argument]
+        if (trace, setup, arguments) not in self._programs:
+            self._programs[trace, setup, arguments] = self._compiler.submit(build)
+        return self._programs[trace, setup, arguments]
 
 
-def _abstract_batch(setup: Setup, shape: Shape) -> Batch:
-    sharding = NamedSharding(setup.mesh, BATCH_SPEC)
-    return Batch(*(jax.ShapeDtypeStruct(shape, field.dtype, sharding=sharding) for field in join([empty_row(0)])))
+def _abstract_batch(setup: Setup, shape: Shape, patches: Capacity | None) -> Batch:
+    sharding, shards = NamedSharding(setup.mesh, BATCH_SPEC), math.prod(setup.mesh.shape[axis] for axis in CONTEXT)
+
+    def by_quad(x: np.ndarray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*shape[:2], shards * x.shape[1], *x.shape[2:]), x.dtype, sharding=sharding)
+
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding), join([empty_row(0)]))
+    return batch._replace(patches=patches and jax.tree.map(by_quad, Patches.empty(patches, 0)))

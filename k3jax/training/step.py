@@ -14,7 +14,8 @@ from jaxtyping import Float
 from k3jax.data.batch import Batch
 from k3jax.data.rows import PADDING
 from k3jax.model.blueprint import Arrays
-from k3jax.model.decoder import Rows, Statistics
+from k3jax.model.decoder import Model, Rows, Statistics
+from k3jax.model.mtp import shifted
 from k3jax.optim.qk_clip import clip_logits
 from k3jax.optim.quantile_balancing import balance, max_violation
 from k3jax.parallel.fsdp import gather_weights
@@ -26,7 +27,7 @@ REPLICATED = PartitionSpec()
 
 
 class Gradients(NamedTuple):
-    loss: Float[Array, ""]
+    losses: Arrays  # `loss`, and `mtp_loss` if there is one
     weights: Arrays
     statistics: Statistics
 
@@ -41,7 +42,7 @@ class Scores(NamedTuple):
 
 def train_step(setup: Setup, state: TrainState, batch: Batch, lr: Float[Array, ""]) -> tuple[TrainState, Arrays]:
     """Gradients, the optimiser, QK-clip, then Quantile Balancing. A step that is not finite changes nothing."""
-    loss, gradients, (max_logits, routing) = compute_gradients(setup, state, batch)
+    losses, gradients, (max_logits, routing) = compute_gradients(setup, state, batch)
 
     direction, optimizer = setup.optimizer.update(gradients, state.optimizer, state.weights)
     weights = jax.tree.map(lambda weight, change: weight - lr * change, state.weights, direction)
@@ -49,13 +50,12 @@ def train_step(setup: Setup, state: TrainState, batch: Batch, lr: Float[Array, "
     chosen = setup.blueprint.config.experts_per_token
     biases = {name: balance(bias, routing[name].histogram, chosen) for name, bias in state.biases.items()}
 
-    metrics = {
-        "loss": loss,
+    metrics = losses | {
         "grad_norm": optax.tree.norm(gradients),
         "max_violation": jnp.stack([max_violation(stack.load) for stack in routing.values()]).max(),
         "max_logit": jnp.stack([stack.max() for stack in max_logits.values()]).max(),
     }
-    finite = jnp.isfinite(loss) & jnp.isfinite(metrics["grad_norm"])
+    finite = jnp.isfinite(sum(losses.values())) & jnp.isfinite(metrics["grad_norm"])
     return optax.tree.where(finite, TrainState(weights, biases, optimizer), state), metrics | {"finite": finite}
 
 
@@ -63,23 +63,18 @@ def compute_gradients(setup: Setup, state: TrainState, batch: Batch) -> Gradient
     """Of the weighted mean loss over the whole batch, however it is split."""
 
     def on_each_device(arrays: Arrays, batch: Batch) -> Gradients:
-        total_weight = lax.psum(batch.weights.sum(), MESH_AXES)
-        batch = batch._replace(weights=batch.weights / jnp.where(total_weight > 0, total_weight, 1))
-
-        def loss_of(weights: Arrays, rows: Batch) -> tuple[Array, Statistics]:
-            hidden, head, statistics = _forward(setup, arrays | weights, rows)
-            with jax.named_scope("loss"):
-                backend = setup.blueprint.compute.loss_backend
-                return cross_entropy(hidden, head, rows.targets.ravel(), rows.weights.ravel(), backend), statistics
+        counted = [batch.weights, _weights_ahead(batch)] if setup.blueprint.mtp_weight else [batch.weights]
+        totals = lax.psum(jnp.stack([weights.sum() for weights in counted]), MESH_AXES)
+        shares = jnp.concatenate(counted, axis=1) / jnp.where(totals > 0, totals, 1)[:, None]
 
         def differentiate(rows: Batch) -> Gradients:
-            weights = {name: arrays[name] for name in state.weights}
-            (loss, statistics), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights, rows)
-            return Gradients(loss, gradients, statistics)
+            gradient_of = jax.grad(lambda weights: _objective(setup, arrays | weights, rows), has_aux=True)
+            gradients, (losses, statistics) = gradient_of({name: arrays[name] for name in state.weights})
+            return Gradients(losses, gradients, statistics)
 
-        loss, gradients, (max_logits, routing) = _accumulate(differentiate, batch)
+        losses, gradients, (max_logits, routing) = _accumulate(differentiate, batch._replace(weights=shares))
         return Gradients(
-            lax.psum(loss, MESH_AXES),
+            lax.psum(losses, MESH_AXES),
             # Gathering has already summed each gradient over the axes that split its weight.
             {name: lax.psum(gradient, copying_axes(setup.specs[name])) for name, gradient in gradients.items()},
             Statistics(lax.pmax(max_logits, MESH_AXES), lax.psum(routing, MESH_AXES)),
@@ -92,7 +87,8 @@ def compute_gradients(setup: Setup, state: TrainState, batch: Batch) -> Gradient
 def evaluation_step(setup: Setup, state: TrainState, batch: Batch) -> Scores:
     def on_each_device(arrays: Arrays, batch: Batch) -> Scores:
         def score(rows: Batch) -> Scores:
-            hidden, head, _ = _forward(setup, arrays, rows)
+            model = setup.blueprint.assemble(arrays)
+            hidden, head = _with_head(setup, model, _forward(setup, model, rows, look_ahead=False)[0])
             targets, weights = rows.targets.ravel(), rows.weights.ravel()
             losses, predictions = score_tokens(hidden, head, targets)
             return Scores(jnp.sum(losses * weights), jnp.sum((predictions == targets) * weights), weights.sum())
@@ -112,14 +108,47 @@ def _map_over_devices(
     return mapped(state.weights | state.biases, batch)
 
 
-def _forward(setup: Setup, arrays: Arrays, rows: Batch) -> tuple[Float[Array, "M D"], Float[Array, "D V"], Statistics]:
-    model = setup.blueprint.assemble(arrays)
-    fetch = functools.partial(gather_weights, dtype=setup.blueprint.dtype)
-    documents = Rows.of(rows.segment_ids, rows.segment_ids != PADDING)
+def _objective(setup: Setup, arrays: Arrays, rows: Batch) -> tuple[Float[Array, ""], tuple[Arrays, Statistics]]:
+    """`rows.weights` has a row for each loss: the next token's, and then multi-token prediction's."""
+    blueprint, count = setup.blueprint, len(rows.weights)
+    model = blueprint.assemble(arrays)
+    states, statistics = _forward(setup, model, rows, look_ahead=count > 1)
+    hidden, head = _with_head(setup, model, states)  # one call for both, so that the head has one gradient
+    weights = rows.weights * jnp.array([1, blueprint.mtp_weight][:count], jnp.float32)[:, None]
+    with jax.named_scope("loss"):
+        targets = jnp.tile(rows.targets.ravel(), count)
+        total, losses = cross_entropy(hidden, head, targets, weights.ravel(), blueprint.compute.loss_backend)
+    means = jnp.sum(losses.reshape(count, -1) * rows.weights, axis=1)
+    return total, (dict(zip(("loss", "mtp_loss"), means, strict=False)), statistics)
+
+
+def _forward(setup: Setup, model: Model, rows: Batch, look_ahead: bool) -> tuple[Float[Array, "N T D"], Statistics]:
+    fetch, documents = _fetcher(setup), _documents(rows.segment_ids)
     tokens = jnp.where(documents.real, rows.tokens, 0)  # or padding's ids would reach the rounding of its neighbours
-    hidden, statistics = model.encode(model.embed(tokens, None, fetch), documents, fetch, setup.remat)
-    hidden, head = lax.optimization_barrier((hidden, model.head))  # so that it is whole only around the loss
-    return hidden.reshape(-1, hidden.shape[-1]), fetch(head)[...], statistics
+    embedded = model.embed(tokens, jax.tree.map(lambda x: x.squeeze(0), rows.patches), fetch, setup.remat)
+    hidden, statistics = model.encode(embedded, documents, fetch, setup.remat)
+    if not look_ahead:
+        return hidden, statistics
+    ahead, more = model.look_ahead(hidden, embedded, documents, fetch, setup.remat)
+    statistics = Statistics(statistics.max_logits | more.max_logits, statistics.routing | more.routing)
+    return jnp.concatenate([hidden, ahead]), statistics
+
+
+def _with_head(setup: Setup, model: Model, states: Array) -> tuple[Float[Array, "M D"], Float[Array, "D V"]]:
+    states, head = lax.optimization_barrier((states, model.head))  # so that it is whole only around the loss
+    return lax.collapse(states, 0, 2), _fetcher(setup)(head)[...]
+
+
+def _weights_ahead(batch: Batch) -> Float[Array, "A 1 T"]:
+    return batch.weights * shifted(_documents(batch.segment_ids.squeeze(1))).real[:, None]
+
+
+def _documents(segment_ids: Array) -> Rows:
+    return Rows.of(segment_ids, segment_ids != PADDING)
+
+
+def _fetcher(setup: Setup) -> Callable[[Any], Any]:
+    return functools.partial(gather_weights, dtype=setup.blueprint.dtype)
 
 
 def _accumulate(differentiate: Callable[[Batch], Gradients], batch: Batch) -> Gradients:

@@ -12,8 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels.attention.passes import BACKENDS, Passes
+from pallas_kernels.attention.passes import BACKENDS as CAUSAL
+from pallas_kernels.attention.passes import Passes
+from pallas_kernels.backends import Backends
 from pallas_kernels.documents import document_starts
+
+# Not `mosaic_gpu`, whose backward pass visits the blocks of other documents.
+BACKENDS = Backends("bidirectional attention", **{name: CAUSAL.needs[name] for name in ("triton", "splash", "xla")})
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "interpret"))

@@ -7,7 +7,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from pallas_kernels.backends import Backends, Needs, multiples_of
@@ -31,13 +31,15 @@ def cross_entropy(
     targets: Int[Array, " M"],
     weights: Float[Array, " M"],
     backend: str | None = None,
-) -> Float[Array, ""]:
-    """The weighted sum of the tokens' losses. Differentiable in `hidden` and `head`."""
+) -> tuple[Float[Array, ""], Float[Array, " M"]]:
+    """The weighted sum of the tokens' losses, differentiable in `hidden` and `head`, and each loss, which is not."""
     if BACKENDS.choose(backend, hidden.dtype, head.shape) == "xla":
-        return cross_entropy_xla(hidden, head, targets, weights)
+        total, losses = cross_entropy_xla(hidden, head, targets, weights)
+        return total, lax.stop_gradient(losses)
     from tokamax.ops import tpu
 
     drop_tuning_notes()
     kernel = tpu.LinearSoftmaxCrossEntropyLoss(bypass_device_check=True)  # the TPU may be absent
     kernel = kernel.replace(vjp=kernel.vjp.replace(bypass_device_check=True))
-    return jnp.sum(kernel(hidden, targets, head.astype(hidden.dtype), reduction="none") * weights)
+    losses = kernel(hidden, targets, head.astype(hidden.dtype), reduction="none")
+    return jnp.sum(losses * weights), lax.stop_gradient(losses)

@@ -28,27 +28,29 @@ def score_tokens(
 @jax.custom_vjp
 def cross_entropy_xla(
     hidden: Float[Array, "M D"], head: Float[Array, "D N"], targets: Int[Array, " M"], weights: Float[Array, " M"]
-) -> Float[Array, ""]:
-    return jnp.sum(score_tokens(hidden, head, targets)[0] * weights)
+) -> tuple[Float[Array, ""], Float[Array, " M"]]:
+    losses = score_tokens(hidden, head, targets)[0]
+    return jnp.sum(losses * weights), losses
 
 
-def _forward(hidden: Array, head: Array, targets: Array, weights: Array) -> tuple[Array, tuple[Array, Array]]:
-    """The result is a scalar, so its gradients can be taken now, while each block's logits exist."""
+def _forward(hidden: Array, head: Array, targets: Array, weights: Array) -> tuple[Any, tuple[Array, Array]]:
+    """The sum is a scalar, so its gradients can be taken now, while each block's logits exist."""
 
     def visit(d_head: Array, block: list[Array]) -> tuple[Array, Any]:
         rows, own_targets, own_weights = block
         losses, log_probabilities = _score_block(rows, head, own_targets)
         d_logits = (jnp.exp(log_probabilities) - jax.nn.one_hot(own_targets, head.shape[1])) * own_weights[:, None]
         d_rows = product("mn,dn->md", d_logits, head, hidden.dtype).astype(hidden.dtype)
-        return d_head + product("md,mn->dn", rows, d_logits, hidden.dtype), (losses * own_weights, d_rows)
+        return d_head + product("md,mn->dn", rows, d_logits, hidden.dtype), (losses, d_rows)
 
     blocks = _blocks(head, hidden, targets, weights)
     d_head, (losses, d_hidden) = lax.scan(visit, jnp.zeros(head.shape, jnp.float32), blocks)
-    return losses.sum(), (d_hidden.reshape(-1, hidden.shape[1])[: len(hidden)], d_head.astype(head.dtype))
+    losses, d_hidden = (lax.collapse(x, 0, 2)[: len(hidden)] for x in (losses, d_hidden))
+    return (jnp.sum(losses * weights), losses), (d_hidden, d_head.astype(head.dtype))
 
 
-def _backward(gradients: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array, None, None]:
-    d_hidden, d_head = ((gradient * cotangent).astype(gradient.dtype) for gradient in gradients)
+def _backward(gradients: tuple[Array, Array], cotangents: Any) -> tuple[Array, Array, None, None]:
+    d_hidden, d_head = ((gradient * cotangents[0]).astype(gradient.dtype) for gradient in gradients)
     return d_hidden, d_head, None, None
 
 
