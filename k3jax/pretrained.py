@@ -1,29 +1,55 @@
-"""`k3jax.load`: a model from a run or from the released layout."""
+"""Weights from a run or from the released layout, onto any devices."""
+
+import functools
+from collections.abc import Mapping
 
 import jax
 
-from k3jax.config import Compute
+from k3jax.config import Compute, ModelConfig
 from k3jax.errors import UserError, suggest
-from k3jax.hf.reading import read_arrays, read_config
-from k3jax.model.blueprint import Blueprint
+from k3jax.hf.importing import import_arrays
+from k3jax.hf.reading import Release
+from k3jax.model.blueprint import Arrays, Blueprint
 from k3jax.model.decoder import Model
+from k3jax.parallel.hosts import on_all_hosts, on_leader
+from k3jax.sources import WeightSource, find_weights
 from k3jax.storage import Folder
-from k3jax.training.checkpoints import load_weights
-from k3jax.training.workdir import RUN_FILE, find_saved
 
-_COMPUTE = {"float32": Compute(dtype="float32"), "bfloat16": Compute(dtype="bfloat16")}
+DTYPES = ("float32", "bfloat16")
 
 
-def load_model(source: str, dtype: str) -> Model:
-    if dtype not in _COMPUTE:
-        raise UserError(f"unknown dtype {dtype!r}; {suggest(str(dtype), _COMPUTE)}")
-    directory = Folder(source).local
-    if directory and (directory / "config.json").is_file() and not (directory / RUN_FILE).exists():
-        blueprint = Blueprint(read_config(directory / "config.json"), _COMPUTE[dtype])
-        return blueprint.assemble(jax.device_put(read_arrays(directory, blueprint)))
-    blueprint = Blueprint(find_saved(source)[1].config.model, _COMPUTE[dtype])
-    sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+def load_model(name: str, dtype: str) -> Model:
+    """On one device."""
+    source = on_leader(lambda: find_weights(name))
+    blueprint, sharding = blueprint_of(source, dtype), jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     abstract = {
         name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding) for name, v in blueprint.variables.items()
     }
-    return blueprint.assemble(load_weights(source, abstract))
+    return blueprint.assemble(read_weights(source, abstract))
+
+
+def blueprint_of(source: WeightSource, dtype: str) -> Blueprint:
+    """Of the model that computes in `dtype`, without multi-token prediction."""
+    if dtype not in DTYPES:
+        raise UserError(f"unknown dtype {dtype!r}; {suggest(str(dtype), DTYPES)}")
+    return _blueprint(source.model, dtype, 0)
+
+
+def stored_blueprint(source: WeightSource) -> Blueprint:
+    """With every variable that the source holds."""
+    return _blueprint(source.model, "float32", source.run.config.mtp_weight if source.run else 0)
+
+
+def read_weights(source: WeightSource, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+    """Any of the source's variables, in any sharding and type. All hosts call it, and each reads its own part."""
+    stored = stored_blueprint(source)
+    if not source.run:
+        return import_arrays(on_all_hosts(lambda: Release(source.folder, stored)), abstract)
+    from k3jax.training.checkpoints import load_weights  # Orbax is slow to import
+
+    return load_weights(Folder(source.folder), source.steps, stored.variables, abstract)
+
+
+@functools.lru_cache(maxsize=4)
+def _blueprint(model: ModelConfig, dtype: str, mtp_weight: float) -> Blueprint:
+    return Blueprint(model, Compute(dtype=dtype), mtp_weight)  # type: ignore[arg-type]

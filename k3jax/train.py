@@ -15,9 +15,10 @@ from k3jax.config.flags import ConfigParser
 from k3jax.config.presets import Preset
 from k3jax.errors import CRASHED, Stopped, UserError, after
 from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
+from k3jax.sources import find_weights, preset_of_run, preset_of_weights
 from k3jax.storage import Folder
 from k3jax.training.resuming import Request
-from k3jax.training.workdir import find_saved, read_run
+from k3jax.training.workdir import read_run
 
 SECONDS_TO_EXIT = 5
 
@@ -50,12 +51,11 @@ def _steps(text: str) -> range:
 
 
 def _default_preset(config: Config, overrides: dict[str, Any]) -> tuple[str | None, Preset]:
-    """A stored run keeps its own, so that other hardware never changes the choice. So does the run of its weights."""
-    stored = read_run(Folder(str(overrides.get("workdir", config.workdir))))
-    if not stored and (source := overrides.get("start.weights", config.start.weights)):
-        stored = find_saved(source)[1]
-    if stored:
-        return stored.config.preset, Preset(stored.config.model, stored.config.budget, stored.config.optimizer.peak_lr)
+    """A stored run keeps its own, so that other hardware never changes the choice. First weights bring theirs."""
+    if stored := read_run(Folder(str(overrides.get("workdir", config.workdir)))):
+        return stored.config.preset, preset_of_run(stored)
+    if (weights := overrides.get("start.weights", config.start.weights)) not in (None, "None"):
+        return preset_of_weights(find_weights(weights))
     from k3jax.training.hardware import default_preset
 
     name = default_preset()

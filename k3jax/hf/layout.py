@@ -1,23 +1,42 @@
 """Where each of our stacked weights lies among the released tensors."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from k3jax.config import ModelConfig
-from k3jax.model.blueprint import Blueprint
+from k3jax.data.images import PATCH
+from k3jax.model.blueprint import MTP, Blueprint
 from k3jax.model.stacking import lay_out
 
-TEXT_PREFIX = "language_model."
+Shape = tuple[int, ...]
+Region = tuple[slice, ...]
 
 _OUTSIDE_LAYERS = {
-    "embedding": "model.embed_tokens.weight",
-    "final_mix.query": "model.output_attn_res_proj.weight",
-    "final_mix.gain": "model.output_attn_res_norm.weight",
-    "final_norm.gain": "model.norm.weight",
-    "head": "lm_head.weight",
+    "embedding": "language_model.model.embed_tokens.weight",
+    "final_mix.query": "language_model.model.output_attn_res_proj.weight",
+    "final_mix.gain": "language_model.model.output_attn_res_norm.weight",
+    "final_norm.gain": "language_model.model.norm.weight",
+    "head": "language_model.lm_head.weight",
+    "vision.embedding": "vision_tower.patch_embed.proj.weight",
+    "vision.positions": "vision_tower.patch_embed.pos_emb.weight",
+    "vision.final_norm.gain": "vision_tower.encoder.final_layernorm.weight",
+    "vision.projector.hidden": "mm_projector.proj.0.weight",
+    "vision.projector.out": "mm_projector.proj.2.weight",
+    "vision.projector.norm.gain": "mm_projector.post_norm.weight",
+}
+_IN_A_VISION_BLOCK = {
+    "vision.blocks.attention_norm.gain": "norm0.weight",
+    "vision.blocks.qkv": "wqkv.weight",
+    "vision.blocks.out": "wo.weight",
+    "vision.blocks.mlp_norm.gain": "norm1.weight",
+    "vision.blocks.up": "mlp.fc0.weight",
+    "vision.blocks.down": "mlp.fc1.weight",
 }
 _IN_A_LAYER = {
     "attention_mix.query": "self_attention_res_proj.weight",
@@ -58,6 +77,54 @@ _MOE = {
     "ffn.experts.up": "block_sparse_moe.experts.{}.w3.weight",
     **{f"ffn.shared.{x}": f"block_sparse_moe.shared_experts.{x}_proj.weight" for x in ("gate", "up", "down")},
 }
+# All other tensors are bfloat16.
+FLOAT32_ENDINGS = (".A_log", ".dt_bias", "_conv1d.weight", ".o_norm.weight", ".e_score_correction_bias")
+PADDED_ENDING, ROUTED_PART = ".A_log", ".experts."
+
+
+@dataclass(frozen=True)
+class Form:
+    """How one layer's or expert's weight lies in its released tensor, which is seen as a matrix.
+
+    One of our axes runs along the columns, unless the weight is a vector. The others pick the row.
+    """
+
+    ours: Shape
+    released: Shape
+    column_axis: int | None
+    first_row: int = 0
+    head_rows: int = 0  # from one head's first row to the next one's, where others lie between
+
+    @property
+    def columns(self) -> int:
+        return 1 if self.column_axis is None else self.ours[self.column_axis]
+
+    @property
+    def height(self) -> int:
+        return math.prod(self.released) // self.columns
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """The row of each place along our other axes."""
+        *heads, size = (size for axis, size in enumerate(self.ours) if axis != self.column_axis)
+        starts = np.arange(math.prod(heads)).reshape(*heads, 1) * (self.head_rows or size)
+        return self.first_row + starts + np.arange(size)
+
+    def locate(self, region: Region) -> tuple[np.ndarray, slice]:
+        """The rows and the columns that hold this part of our weight."""
+        others = tuple(part for axis, part in enumerate(region) if axis != self.column_axis)
+        return self.rows[others], slice(None) if self.column_axis is None else region[self.column_axis]
+
+    def by_rows(self, part: np.ndarray) -> np.ndarray:
+        """A view of a part of our weight, with the columns last."""
+        return part[..., None] if self.column_axis is None else np.moveaxis(part, self.column_axis, -1)
+
+    def arrange(self, matrices: Any) -> Any:
+        """From [..., rows, some columns] to our axes, in NumPy or JAX."""
+        picked, leading = matrices[..., self.rows, :], matrices.ndim - 2
+        if self.column_axis is None:
+            return picked[..., 0]
+        return picked.__array_namespace__().moveaxis(picked, -1, leading + self.column_axis)
 
 
 class Placement(NamedTuple):
@@ -66,78 +133,46 @@ class Placement(NamedTuple):
     ours: str
     where: tuple[int, ...]
     released: str
-    released_shape: tuple[int, ...]
-    convert: Callable[[np.ndarray], np.ndarray]
+    form: Form
+
+    def convert(self, tensor: np.ndarray) -> np.ndarray:
+        return self.form.arrange(tensor.reshape(-1, self.form.columns))
 
 
 def placements(blueprint: Blueprint) -> Iterator[Placement]:
+    """Variable by variable. The release has no place for multi-token prediction."""
     config, layout = blueprint.config, lay_out(blueprint.config)
     for name, variable in blueprint.variables.items():
         if name in _OUTSIDE_LAYERS:
-            yield Placement(name, (), TEXT_PREFIX + _OUTSIDE_LAYERS[name], *_form(name, variable.shape, config))
-            continue
-        _, stack, inner = name.split(".", 2)
-        place = layout[int(stack)]
-        released = (_IN_A_LAYER | (_DENSE if place.is_dense else _MOE))[inner]
-        stacked = 3 if "{}" in released else 2
-        form = _form(inner, variable.shape[stacked:], config)
-        for index in itertools.product(*map(range, variable.shape[:stacked])):
-            layer = place.layers[index[0]][index[1]]
-            yield Placement(name, index, f"{TEXT_PREFIX}model.layers.{layer}.{released.format(index[-1])}", *form)
+            yield Placement(name, (), _OUTSIDE_LAYERS[name], _form(name, variable.shape, config))
+        elif name in _IN_A_VISION_BLOCK:
+            form = _form(name, variable.shape[1:], config)
+            for block in range(variable.shape[0]):
+                yield Placement(name, (block,), f"vision_tower.encoder.blocks.{block}.{_IN_A_VISION_BLOCK[name]}", form)
+        elif not name.startswith(MTP):
+            _, stack, inner = name.split(".", 2)
+            place = layout[int(stack)]
+            released = (_IN_A_LAYER | (_DENSE if place.is_dense else _MOE))[inner]
+            stacked = 3 if ROUTED_PART in released else 2
+            form = _form(name, variable.shape[stacked:], config)
+            for where in itertools.product(*map(range, variable.shape[:stacked])):
+                layer = f"language_model.model.layers.{place.layers[where[0]][where[1]]}"
+                yield Placement(name, where, f"{layer}.{released.format(where[-1])}", form)
 
 
-def _form(
-    name: str, shape: tuple[int, ...], config: ModelConfig
-) -> tuple[tuple[int, ...], Callable[[np.ndarray], np.ndarray]]:
-    """A released tensor's shape, and the way from it to our `shape`. Its matrices are [out, in]."""
-    outputs = int(np.prod(shape[1:]))
+def _form(name: str, shape: Shape, config: ModelConfig) -> Form:
+    """Released matrices are [out, in], and ours [in, out]."""
+    outputs = math.prod(shape[1:])
     if name.endswith((".key_up", ".value_up")):
-        split = config.content_key_width
-        part = slice(split) if name.endswith(".key_up") else slice(split, None)
-        rows = config.heads * (split + config.value_width)
-        return (rows, shape[0]), lambda x: x.T.reshape(*shape[:2], -1)[..., part]
+        head_rows = config.content_key_width + config.value_width
+        first_row = 0 if name.endswith(".key_up") else config.content_key_width
+        return Form(shape, (config.heads * head_rows, shape[0]), 0, first_row, head_rows)
     if name.endswith(".taps"):
-        return (outputs, 1, shape[0]), lambda x: x.T.reshape(shape)
-    if name.endswith("_mix.query"):
-        return (1, *shape), lambda x: x[0]
-    if name == "embedding" or len(shape) == 1:
-        return shape, lambda x: x
-    return (outputs, shape[0]), lambda x: x.T.reshape(shape)
-
-
-def model_config(released: Mapping[str, Any]) -> ModelConfig:
-    """From the `text_config` of a released `config.json`."""
-    return ModelConfig(
-        vocab_size=released["vocab_size"],
-        width=released["hidden_size"],
-        layers=released["num_hidden_layers"],
-        residual_block=released["attn_res_block_size"],
-        heads=released["num_attention_heads"],
-        kda_head_width=released["linear_attn_config"]["head_dim"],
-        query_rank=released["q_lora_rank"],
-        key_value_rank=released["kv_lora_rank"],
-        content_key_width=released["qk_nope_head_dim"],
-        shared_key_width=released["qk_rope_head_dim"],
-        value_width=released["v_head_dim"],
-        dense_width=released["intermediate_size"],
-        experts=released["num_experts"],
-        experts_per_token=released["num_experts_per_token"],
-        latent_width=released["routed_expert_hidden_size"],
-        expert_width=released["moe_intermediate_size"],
-        shared_experts=released["num_shared_experts"],
-    )
-
-
-# Settings that change the mathematics but no shape, with the one value that our model has.
-FIXED_SETTINGS = {
-    "hidden_act": "situ",
-    "activation_situ_beta": 4.0,
-    "activation_situ_linear_beta": 25.0,
-    "rms_norm_eps": 1e-5,
-    "moe_renormalize": True,
-    "moe_router_activation_func": "sigmoid",
-    "routed_scaling_factor": 1.0,
-    "num_expert_group": 1,
-    "mla_use_nope": True,
-    "gate_lower_bound": -5.0,
-}
+        return Form(shape, (outputs, 1, shape[0]), 0)
+    if name == "vision.embedding":
+        return Form(shape, (outputs, 3, PATCH, PATCH), 0)
+    if name in ("embedding", "vision.positions"):
+        return Form(shape, shape, len(shape) - 1)
+    if len(shape) == 1:
+        return Form(shape, (1, *shape) if name.endswith("_mix.query") else shape, None)
+    return Form(shape, (outputs, shape[0]), 0)

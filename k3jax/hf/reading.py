@@ -1,48 +1,96 @@
-"""Reads the text model from a folder of unquantised safetensors in the released layout."""
+"""Reads rows of the tensors in a folder with the released layout."""
 
-import contextlib
-import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from jaxtyping import Float
 
 from k3jax.config import ModelConfig
-from k3jax.errors import UserError
-from k3jax.hf.layout import FIXED_SETTINGS, TEXT_PREFIX, model_config, placements
+from k3jax.errors import StorageError, UserError
+from k3jax.hf import config, mxfp4
+from k3jax.hf.layout import PADDED_ENDING, ROUTED_PART, Form, placements
+from k3jax.hf.shards import DTYPES, Spec, read_headers
+from k3jax.large_files import LargeFiles
 from k3jax.model.blueprint import Blueprint, check_shapes
+
+BAND_VALUES = 2**20  # that one thread works on at a time
+
+
+class Release:
+    """A folder that has exactly the tensors of `blueprint`, with or without MXFP4 and padding."""
+
+    def __init__(self, folder: str, blueprint: Blueprint) -> None:
+        self._folder = LargeFiles(folder)
+        self._tensors = read_headers(self._folder)
+        self._has_mxfp4 = any(name.endswith(mxfp4.PACKED) for name in self._tensors)
+        self.placements = list(placements(blueprint))
+        if self._has_mxfp4:
+            check_groups(blueprint.config)
+        expected: dict[str, Spec] = {}
+        for place in self.placements:
+            expected |= stored_as(place.released, Spec("F32", place.form.released), self._has_mxfp4)
+
+        found = {name: stored.spec.shape for name, stored in self._tensors.items()}
+        padded = [name for name in expected if name.endswith(PADDED_ENDING) and len(found.get(name, ())) == 1]
+        found |= {name: min(found[name], expected[name].shape) for name in padded}
+        check_shapes(found, {name: spec.shape for name, spec in expected.items()}, folder)
+        for name, spec in expected.items():
+            if (spec.dtype == "U8") != ((dtype := self._tensors[name].spec.dtype) == "U8"):
+                needed = "U8" if spec.dtype == "U8" else "a floating-point type"
+                raise UserError(f"{name}: {folder} has it as {dtype}, but it should be {needed}")
+        for name in padded:
+            heads, length = found[name][0], self._tensors[name].spec.shape[0]
+            if length > heads and self._read(name, range(heads, length), 1).any():
+                raise UserError(f"{name}: {folder} has values other than zero after those of its {heads} heads")
+
+    def read(self, name: str, rows: range, columns: int) -> Float[np.ndarray, "rows columns"]:
+        """In float32."""
+        if self._has_mxfp4 and ROUTED_PART in name:
+            packed = self._read(name + mxfp4.PACKED, rows, columns // 2)
+            values = mxfp4.decode(packed, self._read(name + mxfp4.SCALE, rows, columns // mxfp4.GROUP))
+        else:
+            values = self._read(name, rows, columns).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise UserError(f"{name}: {self._folder} has values that are not finite")
+        return values
+
+    def _read(self, name: str, rows: range, columns: int) -> np.ndarray:
+        spec, file, start = self._tensors[name]
+        row_bytes = columns * DTYPES[spec.dtype].itemsize
+        [content] = self._folder.read_ranges([(file, start + rows.start * row_bytes, len(rows) * row_bytes)])
+        if content is None:
+            raise StorageError(f"{self._folder / file} went away while it was being read")
+        return np.frombuffer(content, DTYPES[spec.dtype]).reshape(len(rows), columns)
+
+
+def bands(form: Form, rows: range) -> Iterator[range]:
+    step = max(BAND_VALUES // form.columns, 1)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def stored_as(name: str, spec: Spec, as_mxfp4: bool) -> dict[str, Spec]:
+    """The tensors that stand for this one in the files."""
+    if not (as_mxfp4 and ROUTED_PART in name):
+        return {name: spec}
+    rows, columns = spec.shape
+    packed, scales = Spec("U8", (rows, columns // 2)), Spec("U8", (rows, columns // mxfp4.GROUP))
+    return {name + mxfp4.PACKED: packed, name + mxfp4.SCALE: scales}
+
+
+def check_groups(model: ModelConfig) -> None:
+    for name, size in {"latent_width": model.latent_width, "expert_width": model.expert_width}.items():
+        if size % mxfp4.GROUP:
+            raise UserError(f"MXFP4 experts need model.{name} to be a multiple of {mxfp4.GROUP} (got {size})")
 
 
 def read_config(file: Path) -> ModelConfig:
-    try:
-        released = json.loads(file.read_bytes())["text_config"]
-        settings = released | released["linear_attn_config"]
-        differing = [name for name, value in FIXED_SETTINGS.items() if settings[name] != value]
-        config = model_config(released)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{file} is not a Kimi K3 config ({type(error).__name__}: {error})") from None
-    if differing:
-        name = differing[0]
-        raise UserError(f"{file} sets {name} to {settings[name]!r}, but only {FIXED_SETTINGS[name]!r} is supported")
-    return config
+    return config.read_config(file.read_bytes(), str(file))
 
 
 def read_arrays(directory: Path, blueprint: Blueprint) -> dict[str, np.ndarray]:
-    places = list(placements(blueprint))
-    with contextlib.ExitStack() as files:
-        shards: dict[str, safe_open] = {}
-        for file in sorted(directory.glob("*.safetensors")):
-            try:
-                shard = files.enter_context(safe_open(file, "numpy"))
-            except SafetensorError as error:
-                raise UserError(f"{file} is damaged or incomplete ({error})") from None
-            shards |= {name: shard for name in shard.keys() if name.startswith(TEXT_PREFIX)}  # noqa: SIM118
-        if any(name.endswith("weight_packed") for name in shards):
-            raise UserError(f"{directory} has MXFP4 experts; only unquantised weights can be read")
-        found = {name: tuple(shard.get_slice(name).get_shape()) for name, shard in shards.items()}
-        check_shapes(found, {place.released: place.released_shape for place in places}, directory)
-
-        arrays = {name: np.empty(variable.shape, np.float32) for name, variable in blueprint.variables.items()}
-        for place in places:
-            arrays[place.ours][place.where] = place.convert(shards[place.released].get_tensor(place.released))
+    release = Release(str(directory), blueprint)
+    arrays = {name: np.empty(variable.shape, np.float32) for name, variable in blueprint.variables.items()}
+    for ours, where, name, form in release.placements:
+        arrays[ours][where] = form.arrange(release.read(name, range(form.height), form.columns))
     return arrays

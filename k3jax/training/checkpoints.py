@@ -18,7 +18,7 @@ from k3jax.model.blueprint import Arrays, check_shapes
 from k3jax.parallel.hosts import is_leader, on_all_hosts, on_leader
 from k3jax.storage import Folder, brief
 from k3jax.training.state import TrainState
-from k3jax.training.workdir import CHECKPOINTS, COMMIT_FILE, check_format, find_saved
+from k3jax.training.workdir import CHECKPOINTS, COMMIT_FILE, check_format
 
 Items = dict[str, dict[str, Any]]  # arrays, or their shapes and shardings, by item and name
 Loaded = TypeVar("Loaded")
@@ -53,19 +53,22 @@ def start_saving(workdir: Folder, step: int, state: TrainState, record: dict[str
 def load(workdir: Folder, step: int, abstract: Items) -> Items:
     """Each host reads only its own shards, and all come to the same verdict."""
     folder = f"{CHECKPOINTS}{step}"
-    expected = on_leader(lambda: _read_checksums(workdir, folder, abstract))
-    items = on_all_hosts(lambda: _read_arrays(workdir, folder, abstract))
-    for item, checksums in jax.device_get(_inspect(items)[0]).items():
-        for name in checksums | expected[item]:
-            if checksums.get(name) != expected[item].get(name):
-                raise DamagedError(f"{workdir / folder} is damaged ({name} has other values than were saved)")
-    return items
+    return _load_checked(workdir, folder, abstract, on_leader(lambda: read_checksums(workdir, folder, abstract)))
 
 
-def load_weights(source: str, abstract: dict[str, Any]) -> Arrays:
-    """With the router biases, of a run or of one of its checkpoints. It writes nothing, so the run may be live."""
-    name, _, steps = on_leader(lambda: find_saved(source))
-    return first_sound(steps, lambda step: load(Folder(name), step, {"model": abstract})["model"])[1]
+def load_weights(workdir: Folder, steps: Sequence[int], stored: dict[str, Any], wanted: Mapping[str, Any]) -> Arrays:
+    """Some of the `stored` weights and router biases, in any type. It writes nothing, so the run may be live."""
+
+    def read(step: int) -> Arrays:
+        folder, arrays = f"{CHECKPOINTS}{step}", Arrays()
+        expected = on_leader(lambda: read_checksums(workdir, folder, {"model": stored}))
+        for names in _batches(wanted):
+            as_saved = {name: wanted[name].update(dtype=jnp.float32) for name in names}
+            loaded = _load_checked(workdir, folder, {"model": as_saved}, expected)["model"]
+            arrays |= jax.block_until_ready({name: loaded.pop(name).astype(wanted[name].dtype) for name in names})
+        return arrays
+
+    return first_sound(steps, read)[1]
 
 
 def first_sound(steps: Sequence[int], read: Callable[[int], Loaded]) -> tuple[int, Loaded]:
@@ -113,7 +116,27 @@ def _inspect(items: Items) -> tuple[Items, Array]:
     return checksums, jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(items)]).all()
 
 
-def _read_checksums(workdir: Folder, folder: str, abstract: Items) -> Items:
+def _batches(wanted: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Checksums are of float32. So arrays for a narrower type come a few at a time, never more than the largest."""
+    limit, batch, size = max((array.size for array in wanted.values()), default=0), list[str](), 0
+    for name, array in wanted.items():
+        if array.dtype != jnp.float32 and (size := size + array.size) > limit:
+            yield batch
+            batch, size = [], array.size
+        batch.append(name)
+    yield batch
+
+
+def _load_checked(workdir: Folder, folder: str, abstract: Items, expected: Items) -> Items:
+    items = on_all_hosts(lambda: _read_arrays(workdir, folder, abstract))
+    for item, checksums in jax.device_get(_inspect(items)[0]).items():
+        for name in abstract[item]:
+            if checksums.get(name) != expected[item].get(name):
+                raise DamagedError(f"{workdir / folder} is damaged ({name} has other values than were saved)")
+    return items
+
+
+def read_checksums(workdir: Folder, folder: str, abstract: Items) -> Items:
     """After checking the format and the shapes. Orbax would take metadata that it cannot read for none."""
     path, content = workdir / folder, workdir.read(f"{folder}/_CHECKPOINT_METADATA")
     try:
@@ -141,7 +164,7 @@ def _read_arrays(workdir: Folder, folder: str, abstract: Items) -> Items:
                 return ocp.load_checkpointables(workdir / folder, abstract)
         except Exception as error:
             causes = list(_causes(error))
-        if outage := next(filter(_is_outage, causes), None):
+        if outage := next(filter(is_outage, causes), None):
             raise StorageError(f"cannot read {workdir / folder} ({brief(outage)})")
         list(workdir.read_all(name for name in workdir.names(f"{folder}/") if not ONE_HOST_S_FILE.search(name)))
     raise DamagedError(f"{workdir / folder} is damaged ({brief(causes[-1])})")
@@ -150,12 +173,14 @@ def _read_arrays(workdir: Folder, folder: str, abstract: Items) -> Items:
 def _context(alone: bool = False) -> ocp.Context:
     context = ocp.Context()
     context.array.saving.array_metadata_store = None  # a file for each host, all of which each host would read
+    context.array.saving.use_compression = False  # see `slices`; it would spare under a tenth of the bytes
+    context.pytree.loading.partial_load = True  # `read_checksums` finds any extra array
     if alone:  # a host that failed would miss Orbax's barrier
         context.multiprocessing.active_processes = {jax.process_index()}
     return context
 
 
-def _is_outage(error: BaseException) -> bool:
+def is_outage(error: BaseException) -> bool:
     """Of the storage, the network or the memory."""
     if status := ANY_STATUS.match(str(error)):
         return "http_response_code" in str(error) or not DAMAGE_STATUS.fullmatch(status[0])

@@ -1,16 +1,54 @@
-"""The state that a job starts from: a checkpoint of its own, another run's weights, or new ones."""
+"""The state that a job starts from: a checkpoint of its own, weights from elsewhere, or new ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from k3jax.config import Config
+import jax
+
+from k3jax.config import Compute, Config
+from k3jax.errors import warn
+from k3jax.hf.layout import placements
+from k3jax.hf.reading import Release
+from k3jax.model.blueprint import MTP, VISION, Arrays, Blueprint, check_shapes
+from k3jax.parallel.hosts import is_leader, on_leader
+from k3jax.pretrained import read_weights, stored_blueprint
+from k3jax.sources import WeightSource, find_weights
 from k3jax.training import checkpoints
+from k3jax.training.hardware import compiler_options
 from k3jax.training.job import Job
+from k3jax.training.progress import say
 from k3jax.training.state import Setup, TrainState
-from k3jax.training.workdir import find_saved
+
+# What either the run or its first weights may lack, by how its variables' names begin.
+OPTIONAL_PARTS = {VISION: "vision tower", MTP: "multi-token prediction"}
+# These change what the weights compute, but none of their shapes.
+SHAPELESS_SETTINGS = ("residual_block", "experts_per_token")
 
 
-def first_state(job: Job, steps: Sequence[int]) -> tuple[int, TrainState]:
-    """From the first of these checkpoints that is sound, or from the run's start if there are none. With its step."""
+def check_weights(config: Config) -> WeightSource | None:
+    """Finds `start.weights`, and raises now what reading them would, as far as names and shapes show it."""
+    if config.start.weights is None:
+        return None
+    source = find_weights(config.start.weights)
+    stored, own = stored_blueprint(source), Blueprint(config.model, Compute(), config.mtp_weight)
+    if not source.run:
+        Release(source.folder, stored)
+    unshared = tuple(_parts(stored.variables) ^ _parts(own.variables))
+
+    def shapes(blueprint: Blueprint) -> dict[str, tuple[int, ...]]:
+        """Under the names that the source has for them."""
+        if source.run:
+            return {name: v.shape for name, v in blueprint.variables.items() if not name.startswith(unshared)}
+        return {p.released: p.form.released for p in placements(blueprint) if not p.ours.startswith(unshared)}
+
+    check_shapes(shapes(stored), shapes(own), source.folder)
+    return source
+
+
+def first_state(job: Job, steps: Sequence[int], source: WeightSource | None = None) -> tuple[int, TrainState]:
+    """From the first of these checkpoints that is sound, or from the run's start if there are none. With its step.
+
+    `source` is what `check_weights` gave, if it has been called.
+    """
 
     def setup_at(step: int) -> Setup:
         return job.programs.setup(job.placement(job.timeline.phase_at(step)))
@@ -21,14 +59,32 @@ def first_state(job: Job, steps: Sequence[int]) -> tuple[int, TrainState]:
 
     if steps:
         return checkpoints.first_sound(steps, restore)
-    start, source = job.timeline.start, job.config.start.weights
-    setup = setup_at(start)
+    setup, source = setup_at(job.timeline.start), source or on_leader(lambda: check_weights(job.config))
     if source is None:
-        return start, setup.initialize(job.config.seed)
-    return start, setup.adopt(checkpoints.load_weights(source, checkpoints.to_items(setup.abstract_state)["model"]))
+        return job.timeline.start, setup.initialize(job.config.seed)
+    return job.timeline.start, setup.adopt(first_weights(setup, source, job.config.seed))
 
 
-def check_weights(config: Config) -> None:
-    """Raises now what reading `start.weights` would, as far as that shows without reading any values."""
-    if config.start.weights:
-        find_saved(config.start.weights)
+def first_weights(setup: Setup, source: WeightSource, seed: int) -> Arrays:
+    """A part that the source lacks starts as it would in a new run."""
+    stored, abstract = stored_blueprint(source).variables, checkpoints.to_items(setup.abstract_state)["model"]
+    for part in sorted(_parts(stored) - _parts(abstract)):
+        say(f"This run has no {OPTIONAL_PARTS[part]}, so that of {source.folder} is left out.")
+    for part in sorted(_parts(abstract) - _parts(stored)):
+        say(f"{source.folder} has no {OPTIONAL_PARTS[part]}, so this run's starts afresh.")
+    for name in SHAPELESS_SETTINGS:
+        if (theirs := getattr(source.model, name)) != (ours := getattr(setup.blueprint.config, name)) and is_leader():
+            warn(f"model.{name} is {theirs} in {source.folder} and {ours} here, so its weights compute something else")
+
+    arrays = read_weights(source, {name: like for name, like in abstract.items() if name in stored})
+    if fresh := {name: like.sharding for name, like in abstract.items() if name not in stored}:
+
+        def create(key: jax.Array) -> Arrays:
+            return {name: array for name, array in setup.blueprint.initialize(key).items() if name in fresh}
+
+        arrays |= jax.jit(create, out_shardings=fresh, compiler_options=compiler_options())(jax.random.key(seed))
+    return arrays
+
+
+def _parts(names: Iterable[str]) -> set[str]:
+    return {part for name in names for part in OPTIONAL_PARTS if name.startswith(part)}

@@ -1,0 +1,65 @@
+"""From a run, or a folder in the released layout, to a new such folder. The model is never loaded."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from k3jax.hf.byte_tokenizer import byte_tokenizer_files
+from k3jax.hf.config import CONFIG_FILE, make_config, parse, with_experts
+from k3jax.hf.reading import Release, bands
+from k3jax.hf.writing import Tensor, check_free, plan_shards, plan_tensors, write_folder
+from k3jax.large_files import LargeFiles
+from k3jax.pretrained import stored_blueprint
+from k3jax.sources import WeightSource
+from k3jax.storage import Folder
+from k3jax.tokenizers import Bytes, read_tokenizer
+from k3jax.training.checkpoints import first_sound
+from k3jax.training.slices import Slices
+
+WEIGHT_FILES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf")
+MAX_COMPANION_BYTES = 2**28
+
+Shards = Mapping[str, list[Tensor]]
+
+
+def export(source: WeightSource, destination: str, as_mxfp4: bool, shard_bytes: float) -> tuple[int | None, Shards]:
+    """Returns the step that it took of a run, and what it wrote."""
+    folder = LargeFiles(destination)
+    check_free(folder)
+    shards = plan_shards(plan_tensors(stored_blueprint(source), as_mxfp4), shard_bytes)
+    if not source.run:
+        _convert_release(source, folder, shards, as_mxfp4)
+        return None, shards
+    return first_sound(source.steps, lambda step: _export_step(source, step, folder, shards, as_mxfp4))[0], shards
+
+
+def _export_step(source: WeightSource, step: int, folder: LargeFiles, shards: Shards, as_mxfp4: bool) -> None:
+    workdir = Folder(source.folder)
+    slices, tokenizer = Slices(workdir, step, stored_blueprint(source).variables), read_tokenizer(workdir) or Bytes()
+
+    def fill(tensor: Tensor, matrix: np.ndarray) -> None:
+        for ours, where, _, form in tensor.places:
+            for region, values in slices.read(ours, where):
+                matrix[form.locate(region)] = form.by_rows(values)
+
+    settings = with_experts(make_config(source.model, tokenizer.end_of_document), as_mxfp4)
+    write_folder(folder, shards, fill, settings, tokenizer.files or byte_tokenizer_files())
+
+
+def _convert_release(source: WeightSource, folder: LargeFiles, shards: Shards, as_mxfp4: bool) -> None:
+    """The config keeps its other settings. The tokenizer, the licence and the like are copied."""
+    release, origin = Release(source.folder, stored_blueprint(source)), LargeFiles(source.folder)
+
+    def fill(tensor: Tensor, matrix: np.ndarray) -> None:
+        form = tensor.places[0].form
+        for band in bands(form, range(form.height)):
+            matrix[band.start : band.stop] = release.read(tensor.name, band, form.columns)
+
+    names = [
+        name
+        for name, size in origin.sizes().items()
+        if size <= MAX_COMPANION_BYTES and not name.startswith(".") and not name.endswith(WEIGHT_FILES)
+    ]
+    files = dict(zip(names, origin.read_all(names), strict=True))
+    settings = with_experts(parse(files.pop(CONFIG_FILE), origin / CONFIG_FILE), as_mxfp4)
+    write_folder(folder, shards, fill, settings, files)

@@ -1,0 +1,62 @@
+"""Finds the weights that a name stands for: a run, one of its checkpoints, or a folder in the released layout."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from k3jax.config import PRESETS, ModelConfig
+from k3jax.config.presets import Preset
+from k3jax.errors import UserError
+from k3jax.hf.config import CONFIG_FILE, UNFINISHED_FILE, read_config
+from k3jax.storage import Folder
+from k3jax.training.workdir import CHECKPOINTS, RUN_FILE, Run, find_saved
+
+
+class WeightSource(NamedTuple):
+    folder: str
+    model: ModelConfig
+    run: Run | None = None  # None for the released layout
+    steps: tuple[int, ...] = ()  # of the run's checkpoints to try, newest first
+
+
+def find_weights(name: str) -> WeightSource:
+    """Reads only the run's record or `config.json`, and writes nothing."""
+    if not name.strip():
+        raise UserError("the name of the weights is empty; give a run, a checkpoint or a Hugging Face folder")
+    folder = Folder(name)
+    if folder.local and folder.local.is_file():
+        raise UserError(f"{folder} is a file; name the folder of a run, of a checkpoint or of a Hugging Face model")
+    if folder.read(RUN_FILE) is None:
+        if folder.read(UNFINISHED_FILE) is not None:
+            raise UserError(f"{folder} holds a conversion that is still running or was killed")
+        if (content := folder.read(CONFIG_FILE)) is not None:
+            return WeightSource(str(folder), read_config(content, folder / CONFIG_FILE))
+        if not f"{str(folder).rpartition('/')[0]}/".endswith(f"/{CHECKPOINTS}"):
+            folder.names(RUN_FILE)  # tells of a missing bucket
+            raise UserError(f"{folder} holds no run and no model: it has neither {RUN_FILE} nor {CONFIG_FILE}")
+    workdir, run, steps = find_saved(str(folder))
+    return WeightSource(workdir, run.config.model, run, steps)
+
+
+def preset_of_run(run: Run) -> Preset:
+    return Preset(run.config.model, run.config.budget, run.config.optimizer.peak_lr, run.config.mtp_weight)
+
+
+def preset_of_weights(source: WeightSource) -> tuple[str | None, Preset]:
+    """For a run that starts from them. Released weights get the budget and rate of the preset nearest in size.
+
+    Weights without a tower get that preset's, which a run without images leaves out again.
+    """
+    model = source.model
+    name = min(PRESETS, key=lambda name: abs(math.log(_rough_size(PRESETS[name].model) / _rough_size(model))))
+    nearest = PRESETS[name]
+    with_tower = replace(model, vision=model.vision or nearest.model.vision)
+    if source.run:
+        return source.run.config.preset, replace(preset_of_run(source.run), model=with_tower)
+    is_same = replace(nearest.model, vocab_size=model.vocab_size, vision=model.vision, init_std=model.init_std) == model
+    return name if is_same else None, replace(nearest, model=with_tower)
+
+
+def _rough_size(model: ModelConfig) -> int:
+    """The parameters of the experts and of attention. An exact count would have to wait for JAX."""
+    return model.layers * (3 * model.experts * model.latent_width * model.expert_width + 5 * model.width**2)
