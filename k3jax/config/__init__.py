@@ -1,7 +1,7 @@
 """What a config file needs. Nothing in this package imports JAX."""
 
 from k3jax.config.data import Data, PatchBudget, Source, Upsampling
-from k3jax.config.evidence import Evidence
+from k3jax.config.evidence import Evidence, Task
 from k3jax.config.model import ModelConfig, VisionConfig
 from k3jax.config.presets import PRESETS
 from k3jax.config.schema import (
@@ -38,6 +38,7 @@ __all__ = [
     "Source",
     "Stage",
     "Start",
+    "Task",
     "Upsampling",
     "VisionConfig",
 ]

@@ -2,28 +2,68 @@
 
 import numpy as np
 
-from k3jax.config import PatchBudget, Stage
+from k3jax.config import Stage
 from k3jax.data.rows import Row
-from k3jax.evidence import recall
+from k3jax.errors import UserError
+from k3jax.evidence.draw import Symbols, check_range
+from k3jax.evidence.scatter import Sample
+from k3jax.evidence.setter import Setter, widest
 from k3jax.tokenizers import Tokenizer
 
-TRAINING, EVALUATION = 2, 4  # keep their random streams apart
+TRAINING, EVALUATION, MIXTURE = 2, 4, 6  # keep their random streams apart
 
 
 class Course:
     """Raises UserError if the stage's settings cannot be met. A row is a pure function of its text and number."""
 
     def __init__(self, stage: Stage, tokenizer: Tokenizer, seed: int) -> None:
-        recall.check_stage(stage)
-        self._stage, self._seed = stage, [seed, *stage.name.encode()]
-        self.patches = PatchBudget()  # of the pictures that it adds to a row
+        evidence, setting = stage.evidence, f"stages.{stage.name}.evidence"
+        check_range(f"{setting}.symbols", evidence.symbols, 2, len(Symbols.of(tokenizer).values))
+        setters = (Setter(task, stage, tokenizer) for task in evidence.tasks if task.weight)
+        self._setters = {setter.task.name: setter for setter in setters if evidence.pictures or not setter.patches.row}
+        if not self._setters:
+            raise UserError(f"{setting} leaves no task to evaluate; to train without evidence rows, set its share to 0")
+        for setter in self._setters.values():
+            setter.check_window(stage.seq_len)
+        self._seed, self._answer_weight = [seed, *stage.name.encode()], evidence.answer_weight
+        self._weights = np.cumsum([setter.task.weight for setter in self._setters.values()])
+        self.tasks = tuple(self._setters)
+        self.picture_tasks = tuple(name for name, setter in self._setters.items() if setter.patches.row)
+        self.patches = widest(*(setter.patches for setter in self._setters.values()))  # of those that it adds to a row
+
+    def training_task(self, number: int) -> str:
+        return self.tasks[np.searchsorted(self._weights, self._rng(MIXTURE, number).uniform(0, self._weights[-1]))]
+
+    def training_sample(self, text: Row, number: int) -> Sample:
+        """The answers get their share of the row's loss, and the text the rest."""
+        sample = self._setters[self.training_task(number)].sample(text, self._rng(TRAINING, number), held_out=False)
+        weights, answers = sample.row.weights, [question.position for question in sample.questions]
+        length = np.count_nonzero(sample.row.segment_ids)
+        weights *= (1 - self._answer_weight) * length / max(weights.sum(), 1)
+        weights[answers] = self._answer_weight * length / len(answers)
+        return sample
 
     def training_row(self, text: Row, number: int) -> Row:
-        return recall.training_row(text, self._stage.evidence, np.random.default_rng([TRAINING, number, *self._seed]))
+        return self.training_sample(text, number).row
+
+    def evaluation_sample(self, text: Row, number: int) -> Sample:
+        """Only the answers have weight. The tasks take turns, and `text` may have any length that they fit."""
+        setter = self._setters[self.tasks[number % len(self.tasks)]]
+        sample = setter.sample(text, self._rng(EVALUATION, number), held_out=True)
+        sample.row.weights[:] = 0
+        sample.row.weights[[question.position for question in sample.questions]] = 1
+        return sample
 
     def evaluation_row(self, text: Row, number: int) -> Row:
-        rng = np.random.default_rng([EVALUATION, number, *self._seed])
-        return recall.evaluation_row(text, self._stage.evidence, rng)
+        return self.evaluation_sample(text, number).row
 
     def evaluation_rows(self, questions: int) -> int:
-        return -(-questions // recall.evaluation_questions(self._stage.evidence))
+        """Enough for that many questions, and as many for each task."""
+        return -(-questions // sum(setter.evaluation_questions for setter in self._setters.values())) * len(self.tasks)
+
+    def evaluation_numbers(self, task: str, questions: int) -> range:
+        """Of one task's rows among those."""
+        return range(self.tasks.index(task), self.evaluation_rows(questions), len(self.tasks))
+
+    def _rng(self, stream: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([stream, number, *self._seed])

@@ -51,6 +51,14 @@ class Progress:
             f"Stage {row['stage']} done at step {row['step']}: held-out loss {row['val_loss']:.3f}, evidence accuracy "
             f"{row['evidence_accuracy']:.1%} at {row['seq_len']:,} tokens (chance {row['evidence_chance']:.1%})"
         )
+        tasks = [name.removeprefix("evidence_accuracy/") for name in row if name.startswith("evidence_accuracy/")]
+        for task in tasks:
+            accuracy, chance, blanked = (
+                row.get(f"evidence_{name}/{task}") for name in ("accuracy", "chance", "blanked")
+            )
+            if len(tasks) > 1 or blanked is not None:
+                without = "" if blanked is None else f"; {blanked:.1%} with its pictures blanked"
+                say(f"  {task:{max(map(len, tasks))}}  {accuracy:6.1%} (chance {chance:.1%}{without})")
 
     def close(self) -> None:
         self._bar.close()

@@ -10,9 +10,9 @@ import jax
 from k3jax.config.timeline import Phase
 from k3jax.data.batch import Batch
 from k3jax.errors import Stopped, UserError
-from k3jax.evidence import recall
 from k3jax.optim.schedule import learning_rate
 from k3jax.parallel.hosts import highest_on_any_host, wait_for_hosts
+from k3jax.training.evaluation import evaluate_stage
 from k3jax.training.job import Job
 from k3jax.training.metrics import Row
 from k3jax.training.profiler import Profiler
@@ -76,22 +76,17 @@ class Trainer:
         return state
 
     def evaluate(self, phase: Phase, state: TrainState) -> None:
-        stage, pipeline, programs = phase.stage, self.job.pipeline, self.job.programs
-        placement = self.job.evaluation_placement(phase)
-        layout = programs.layout(placement)
-        say(f"Evaluating stage {stage.name}.")
-        self.supervisor.expect_setup(f"compiling the evaluation of stage {stage.name}")
+        say(f"Evaluating stage {phase.stage.name}.")
+        programs, placement = self.job.programs, self.job.evaluation_placement(phase)
+        self.supervisor.expect_setup(f"compiling the evaluation of stage {phase.stage.name}")
         programs.compile(trace_evaluation, placement).result()
-        text, questions = (
-            programs.score(placement, state, self._supervised(phase, batches))
-            for batches in (pipeline.held_out_text(stage, layout), pipeline.held_out_questions(stage, layout))
+        scores = evaluate_stage(
+            self.job.pipeline,
+            phase.stage,
+            self.job.config.evaluation.questions,
+            programs.layout(placement),
+            lambda batches: programs.score(placement, state, self._supervised(phase, batches)),
         )
-        scores = {
-            "val_loss": text.loss / text.targets,
-            "evidence_accuracy": questions.correct / questions.targets,
-            "evidence_chance": recall.chance(stage.evidence),
-            "evidence_questions": round(questions.targets),
-        }
         self.progress.show_evaluation(self._record(phase, phase.last_step, scores))
         self.store.sync_log()
 
