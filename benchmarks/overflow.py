@@ -11,19 +11,25 @@ from tabulate import tabulate
 
 import k3jax
 from benchmarks.balance import router_scores
-from k3jax.data.corpus import Documents
+from k3jax.data.lines import Span, pack
+from k3jax.data.pipeline import Pipeline
 from k3jax.model.moe import MoE
 from k3jax.parallel.experts import round_size
 from k3jax.storage import Folder
-from k3jax.training.job import prepare_job
+from k3jax.training.fitting import load_data
 from k3jax.training.workdir import read_run
 
 DEVICES, TOKENS = 8, 2048  # on each device
 
 
-def long_rows(documents: Documents) -> np.ndarray:
-    rows = (documents.read(number, 0, DEVICES * TOKENS) for number in range(len(documents.lengths)))
-    return np.array([row for row in rows if len(row) == DEVICES * TOKENS][: 4 * DEVICES], np.int32)
+def long_rows(pipeline: Pipeline) -> np.ndarray:
+    """Each from another document."""
+    line, length = pipeline.shelves[-1].line, DEVICES * TOKENS
+    rows = [
+        pack([Span(line, at, at + length)], length, pipeline.tokenizer) for at in range(0, line.tokens - length, length)
+    ]
+    is_whole = [row.segment_ids[0] == row.segment_ids[-1] for row in rows]
+    return np.array([row.tokens for n, row in enumerate(rows) if is_whole[n] and not is_whole[n - 1]][: 4 * DEVICES])
 
 
 def overflow(destinations: np.ndarray) -> tuple[float, int]:
@@ -40,7 +46,7 @@ def main() -> None:
     model, config = k3jax.load(workdir), run.config.model
     moes = [stack.ffn for stack in model.stacks if isinstance(stack.ffn, MoE)]
     biases = np.concatenate([np.reshape(ffn.bias[...], (-1, config.experts)) for ffn in moes])
-    rows = long_rows(prepare_job(run.config).corpus.training)
+    rows = long_rows(load_data(run.config).pipeline)
     scores = np.stack([router_scores(model, row[None], np.ones_like(row[None])) for row in rows], axis=1)
     choices = np.argsort(-(scores + biases[:, None, None]))[..., : config.experts_per_token]
     shards = (choices // (config.experts // DEVICES)).reshape(

@@ -42,7 +42,9 @@ def time_saves(experts: int) -> dict[str, float]:
             return time.perf_counter() - start
 
         with closing(Store(job.workdir, Run(config, ""), job.timeline)) as store:
-            store.open(job.workdir.read_versioned("lease.json").version, Contents(None, (), 0), 0)
+            store.open(
+                job.workdir.read_versioned("lease.json").version, Contents(None, (), 0), 0, job.pipeline.tokenizer
+            )
             for number in range(1, SAVES + 1):
                 steps.append(usual := statistics.median(step() for _ in range(3)))
                 start = time.perf_counter()

@@ -2,9 +2,10 @@
 
 import difflib
 import os
+import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 CRASHED = 1  # a restart may help
@@ -26,6 +27,18 @@ class Stopped(Exception):
     def __init__(self, step: int, signal: int) -> None:
         super().__init__(f"Stopped, with step {step} saved. The same command resumes.")
         self.status = 128 + signal
+
+
+def run_command(command: Callable[[Sequence[str]], object], arguments: Sequence[str]) -> int:
+    """Its exit status."""
+    try:
+        command(arguments)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return UserError.status if isinstance(error, UserError | PermissionError) else CRASHED
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
 
 
 def abort(message: str, status: int) -> NoReturn:

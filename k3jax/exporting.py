@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from k3jax.hf.byte_tokenizer import byte_tokenizer_files
 from k3jax.hf.config import CONFIG_FILE, make_config, parse, with_experts
 from k3jax.hf.reading import Release, bands
 from k3jax.hf.writing import Tensor, check_free, plan_shards, plan_tensors, write_folder
@@ -12,9 +11,11 @@ from k3jax.large_files import LargeFiles
 from k3jax.pretrained import stored_blueprint
 from k3jax.sources import WeightSource
 from k3jax.storage import Folder
-from k3jax.tokenizers import Bytes, read_tokenizer
+from k3jax.tokenizers import Bytes
+from k3jax.tokenizers.byte_files import byte_tokenizer_files
 from k3jax.training.checkpoints import first_sound
 from k3jax.training.slices import Slices
+from k3jax.training.workdir import saved_tokenizer
 
 WEIGHT_FILES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf")
 MAX_COMPANION_BYTES = 2**28
@@ -35,7 +36,10 @@ def export(source: WeightSource, destination: str, as_mxfp4: bool, shard_bytes: 
 
 def _export_step(source: WeightSource, step: int, folder: LargeFiles, shards: Shards, as_mxfp4: bool) -> None:
     workdir = Folder(source.folder)
-    slices, tokenizer = Slices(workdir, step, stored_blueprint(source).variables), read_tokenizer(workdir) or Bytes()
+    slices, tokenizer = (
+        Slices(workdir, step, stored_blueprint(source).variables),
+        saved_tokenizer(str(workdir)) or Bytes(),
+    )
 
     def fill(tensor: Tensor, matrix: np.ndarray) -> None:
         for ours, where, _, form in tensor.places:

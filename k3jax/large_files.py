@@ -17,7 +17,7 @@ class LargeFiles(Folder):
         """Of the files directly in this folder. Links count, as a Hugging Face cache consists of them."""
         if self.local:
             return {path.name: path.stat().st_size for path in self.local.glob("*") if path.is_file()}
-        return {name: size for name, size in self.object_sizes("").items() if "/" not in name}
+        return {name: size for name, (size, _) in self.objects("").items() if "/" not in name}
 
     def read_ranges(self, ranges: Iterable[tuple[str, int, int | None]]) -> Iterator[bytes | None]:
         """Concurrently, each given as (name, start, length). A length of None reaches the end."""

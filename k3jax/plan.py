@@ -1,5 +1,6 @@
 """Plans each stage of a run for hardware that need not be present: its mesh, memory, traffic and time."""
 
+import functools
 import json
 import os
 import sys
@@ -9,12 +10,13 @@ from k3jax.config import PRESETS
 from k3jax.config.flags import ConfigParser
 from k3jax.config.presets import Preset
 from k3jax.config.timeline import Timeline
-from k3jax.errors import UserError, suggest
+from k3jax.errors import UserError, run_command, suggest
 from k3jax.planning.chips import CHIPS, MAX_DEVICES, Cluster
 
 
 def plan(arguments: Sequence[str]) -> str:
     parser = ConfigParser("plan", __doc__)
+    parser.add_data_flag()
     parser.add_argument("--hardware", default="h100", metavar="NAME", help=f"{', '.join(CHIPS)}; h100 by default")
     parser.add_argument("--devices", type=int, default=8, metavar="N", help="8 by default")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -38,22 +40,30 @@ def plan(arguments: Sequence[str]) -> str:
     names = [stage.name for stage in config.stages]
     if flags.stage not in (None, *names):
         raise UserError(f"--stage names no stage (got {flags.stage!r}); {suggest(flags.stage, names)}")
-    phases = [phase for phase in Timeline(config).phases if flags.stage in (None, phase.stage.name)]
-    from k3jax.planning.report import as_text, make_plan  # slow to import, so only once the flags are right
+    # Slow to import, so only once the flags are right.
+    from k3jax.data.epochs import count_epochs, describe_epochs
+    from k3jax.planning.report import as_text, make_plan
+    from k3jax.tokenizers import Bytes, load_tokenizer
+    from k3jax.training.fitting import fit_to_data, load_data, make_courses
 
-    result = make_plan(config, phases, cluster, compiles=not flags.quick)
-    return json.dumps(result, indent=2) if flags.json else as_text(result)
+    data, pipeline = config.data, None
+    if data.all_paths:
+        config, pipeline, _ = load_data(config, say=functools.partial(print, file=sys.stderr))
+    else:
+        tokenizer = None if data.tokenizer is None else load_tokenizer(data.tokenizer)
+        config = fit_to_data(config, tokenizer, make_courses(config, tokenizer or Bytes()))
+    phases = Timeline(config).phases
+    chosen = [phase for phase in phases if flags.stage in (None, phase.stage.name)]
+    result = make_plan(config, chosen, cluster, compiles=not flags.quick)
+    if flags.json:
+        return json.dumps(result | {"sources": count_epochs(pipeline, phases) if pipeline else []}, indent=2)
+    return as_text(result) + (f"\n\n{describe_epochs(pipeline, phases)}" if pipeline else "")
 
 
 def main(arguments: Sequence[str]) -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"  # leave this machine's accelerators to whoever is using them
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns that the GPUs are absent
-    try:
-        print(plan(arguments))
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    return 0
+    return run_command(lambda arguments: print(plan(arguments)), arguments)
 
 
 if __name__ == "__main__":

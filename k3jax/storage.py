@@ -1,5 +1,6 @@
 """A folder on a disk or in a GCS bucket. Writes are atomic, and no failure reads as "absent"."""
 
+import contextlib
 import logging
 import os
 import re
@@ -42,7 +43,7 @@ class Folder:
             spec = {"driver": "gcs", "bucket": parts[1], "path": f"{path}/".removeprefix("/")}
         else:
             raise UserError(f"{name} is neither a local path nor gs://BUCKET/FOLDER (in which ? # * [ ] cannot stand)")
-        self._has_written = False
+        self._spec, self._has_written = spec, False
         self._store = self.wait(ts.KvStore.open(spec, context=ts.Context(CONTEXT)))
 
     def __str__(self) -> str:
@@ -51,14 +52,18 @@ class Folder:
     def __truediv__(self, name: str) -> str:
         return f"{self}/{name}"
 
+    def spec(self, name: str) -> dict[str, str]:
+        """TensorStore's, for the folder of that name in this one."""
+        return self._spec | {"path": f"{self._spec['path']}{name}/"}
+
     def names(self, prefix: str = "") -> list[str]:
         """Of the files, at any depth, whose names start with `prefix`. Only a listing tells of a missing bucket."""
         if self.local:
             return sorted(key.decode() for key in self.wait(self._store.list(_starting_with(prefix))))
-        return sorted(self.object_sizes(prefix))
+        return sorted(self.objects(prefix))
 
-    def object_sizes(self, prefix: str) -> dict[str, int]:
-        """Through gcsfs: TensorStore takes a refused listing for an empty one."""
+    def objects(self, prefix: str) -> dict[str, tuple[int, str]]:
+        """Their sizes and generations. Through gcsfs: TensorStore takes a refused listing for an empty one."""
         import gcsfs
 
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs the traceback of what it raises
@@ -70,7 +75,10 @@ class Folder:
             denied = getattr(error, "code", None) == 401 or str(error).startswith("Forbidden")
             raise self._explain(error, isinstance(error, FileNotFoundError), denied) from None
         files = (entry for entry in found.values() if not entry["name"].endswith("/"))
-        return {entry["name"].removeprefix(f"{bucket}/{path}"): int(entry["size"]) for entry in files}
+        return {
+            entry["name"].removeprefix(f"{bucket}/{path}"): (int(entry["size"]), str(entry["generation"]))
+            for entry in files
+        }
 
     def read(self, name: str) -> bytes | None:
         return self.read_versioned(name).content
@@ -78,6 +86,10 @@ class Folder:
     def read_versioned(self, name: str, timeout: float = TIMEOUT_SECONDS) -> Versioned:
         result = self.wait(self._store.read(name), timeout)
         return Versioned(result.value if result.state == "value" else None, result.stamp.generation)
+
+    def start_read(self, name: str, start: int, stop: int) -> Any:
+        """A future of those bytes, for `wait`."""
+        return self._store.read(name, byte_range=slice(start, stop))
 
     def read_all(self, names: Iterable[str]) -> Iterator[bytes]:
         """Concurrently. Each must exist."""
@@ -99,9 +111,15 @@ class Folder:
         """Writes only if the file still has that version."""
         return bool(self.wait(self._store.write(name, content, if_equal=version), timeout).generation)
 
+    def create(self, name: str, content: bytes) -> None:
+        """Leaves an existing file as it is."""
+        if (found := self.read_versioned(name)).content is None:
+            self.replace(name, found.version, content)
+
     def delete_folder(self, name: str) -> None:
         if self.local:
-            shutil.rmtree(self.local / name)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.local / name)
         else:
             for deletion in [self.start_write(file, None) for file in self.names(f"{name}/")]:
                 self.wait(deletion)

@@ -87,10 +87,10 @@ def test_a_run_keeps_its_preset_on_other_hardware(tmp_path):
         ("--model=k3", "pass --data"),
         ("--until=9k", "until names no stage"),
         ("--data=notes.text", "nothing found at notes.text; did you mean notes.txt"),
-        ("--data=", "--data is empty"),
+        ("--data=", "a path of the data is empty"),
         ("--data=empty", "holds no text"),
         ("--data=empty.txt", "holds no text"),
-        ("--data=notes.txt", "only 3 bytes"),
+        ("--data=notes.txt", "only 4 tokens"),
         ("--mesh.fsdp=3", "does not divide 8 device.*try --stages.64.mesh.fsdp=\\d"),
         ("--mesh.expert=3", "stage 64: expert=3 does not divide the model's 16 experts; try"),
         (

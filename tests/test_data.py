@@ -1,191 +1,260 @@
+"""From corpora to batches: order, packing, mixtures and the held-out split."""
+
 import collections
-import re
 
 import numpy as np
 import pytest
+from corpora import BYTES, batches, load, prepared, random_texts, texts_of, write
 
-from k3jax.config import PRESETS, Budget, Config, Evidence, Stage
-from k3jax.config.timeline import Timeline
-from k3jax.data import files
-from k3jax.data.batch import Batch, join
-from k3jax.data.corpus import END_OF_DOCUMENT, Documents, make_corpus
-from k3jax.data.files import read_documents
+from k3jax.config import Data, Source, Upsampling
+from k3jax.data import order
+from k3jax.data.epochs import count_epochs
 from k3jax.data.layout import BatchLayout
-from k3jax.data.pipeline import Pipeline
+from k3jax.data.lines import Span, pack
+from k3jax.data.mixture import Dealer
+from k3jax.data.order import Order
 from k3jax.data.rows import PADDING
-from k3jax.data.stream import TokenStream, pack
-from k3jax.errors import UserError
-from k3jax.evidence import recall
+
+END, LETTERS = BYTES.end_of_document, [chr(code) for code in range(33, 127)]
 
 
-def make_pipeline(texts, tokens, share=0.0, seed=0):
-    evidence = Evidence(share=share, facts=3, symbols=5)
-    stages = tuple(Stage(name=str(n), seq_len=n, share=weight, evidence=evidence) for n, weight in ((16, 3), (48, 1)))
-    config = Config(
-        stages=stages, model=PRESETS["nano"].model, budget=Budget(tokens=tokens, batch_tokens=480), seed=seed
+@pytest.fixture
+def file(tmp_path):
+    return lambda texts, name="a": write(tmp_path / f"{name}.jsonl", texts)
+
+
+@pytest.fixture
+def mixture(file):
+    """Sources of capitals, of small letters and of digits."""
+    alphabets = {"upper": "ABCDEFGHIJKLMNOPQRSTUVWXYZ", "lower": "abcdefghijklmnopqrstuvwxyz", "digits": "0123456789"}
+    paths = {
+        name: str(file([x * (40 + 3 * n) for n, x in enumerate(letters)], name)) for name, letters in alphabets.items()
+    }
+    return lambda **settings: Data(
+        sources=tuple(Source(name=name, paths=(paths[name],), **settings.get(name, {})) for name in paths)
     )
-    timeline = Timeline(config)
-    return Pipeline(config, timeline, make_corpus(texts, 0.1)), timeline.phases
 
 
-def batches(pipeline, phase, first=1):
-    layout = BatchLayout(phase.stage.seq_len, 1, phase.rows, 1)
-    return list(pipeline.training_batches(phase, range(phase.steps_before + first, phase.last_step + 1), layout))
+def tokens_of(pipeline, phases):
+    return np.concatenate([batch.tokens.ravel() for phase in phases for batch in batches(pipeline, phase)])
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_every_token_comes_once_an_epoch_across_stage_changes(seed):
+def held_out_counts(pipeline, stage):
+    rows = pipeline.held_out_text(stage, BatchLayout(stage.seq_len, 1, 7, 1))
+    return collections.Counter(np.concatenate([batch.tokens[batch.segment_ids != PADDING] for batch in rows]).tolist())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_token_comes_once_an_epoch_across_stage_changes(seed, monkeypatch):
+    monkeypatch.setattr(order, "MAX_GROUP_LANES", [3, 2048][seed % 2])
     rng = np.random.default_rng(seed)
-    documents = Documents([b"x" * n for n in rng.integers(1, [30, 900, 9000][seed % 3], size=rng.integers(1, 12))])
-    changes = [0, *np.sort(rng.integers(5 * documents.tokens, size=3)).tolist()]
-    stream = TokenStream(documents, [seed], list(zip(changes, [3, 8, 20, 700], strict=True)))
-    orders = set()
+    size = int(rng.integers(1, [12, 300, 3000][seed % 3]))
+    changes = [0, *np.sort(rng.integers(5 * size, size=3)).tolist()]
+    stream, orders = Order(size, [seed], list(zip(changes, [7, 8, 20, 100], strict=True))), set()
     for epoch in range(5):
-        pieces = stream.read(epoch * documents.tokens, documents.tokens)
-        seen = [np.zeros(length, int) for length in documents.lengths]
-        for document, start, stop in pieces:
-            seen[document][start:stop] += 1
-        assert (np.concatenate(seen) == 1).all()
-        orders.add(tuple(pieces))
-    assert len(orders) > 1 or len(documents.lengths) == 1
+        seen, spans = np.zeros(size, int), stream.read(epoch * size, size)
+        for start, stop in spans:
+            seen[start:stop] += 1
+        assert (seen == 1).all()
+        orders.add(tuple(spans))
+    assert len(orders) == 5 or size < 12
 
 
 def test_reading_in_parts_equals_reading_at_once():
-    stream = TokenStream(Documents([b"x" * n for n in (7000, 31, 4000)]), [0], [(0, 4), (3000, 16)])
+    stream = Order(11_031, [0], [(0, 4), (3000, 16)])
 
-    def tokens(position, count):
-        return [(d, i) for d, start, stop in stream.read(position, count) for i in range(start, stop)]
+    def places(position, count):
+        return [place for start, stop in stream.read(position, count) for place in range(start, stop)]
 
-    assert tokens(0, 24_000) == [token for position in range(0, 24_000, 75) for token in tokens(position, 75)]
+    assert places(0, 24_000) == [place for position in range(0, 24_000, 75) for place in places(position, 75)]
 
 
-@pytest.mark.parametrize("size", [6000, 300_000])
-def test_rows_of_a_long_document_are_whole_windows_from_each_stage_s_first(size):
+@pytest.mark.parametrize("size", [60_001, 15 * 10**12 + 1])
+def test_rows_are_whole_windows_from_each_stage_s_first_and_in_later_epochs(size):
     stages = [(0, 8), (8 * 101, 16), (8 * 101 + 16 * 3, 64)]
-    stream = TokenStream(Documents([b"x" * size]), [0], stages)
-    for (start, window), rows in zip(stages, [101, 3, 30], strict=True):
-        assert all(len(stream.read(start + window * row, window)) == 1 for row in range(rows))
-    in_second_epoch = stages[2][0] + 64 * (size // 64)
-    assert all(len(stream.read(in_second_epoch + 64 * row, 64)) == 1 for row in range(30))
+    stream = Order(size, [0], stages)
+    in_third_epoch = stages[2][0] + 64 * (2 * size // 64)
+    for (start, window), rows in zip([*stages, (in_third_epoch, 64)], [101, 3, 700, 900], strict=True):
+        spans = [stream.read(start + window * row, window) for row in range(rows)]
+        assert sum(len(row) > 1 for row in spans) <= 1  # where the line wraps round
+    assert len({start * 10 // size for (start, _), *_ in spans[:100]}) == 10
 
 
-def test_every_stage_is_scored_on_the_same_text():
-    pipeline, phases = make_pipeline([np.random.default_rng(n).bytes(900) for n in range(40)], 9000)
+def test_every_stage_is_scored_on_the_same_text(file):
+    pipeline, phases = load(file(random_texts(200)))
     scored = []
     for phase in phases:
         held_out = list(pipeline.held_out_text(phase.stage, BatchLayout(phase.stage.seq_len, 1, 5, 1)))
         scored.append(np.concatenate([batch.targets[batch.weights > 0] for batch in held_out]))
-    assert len(scored[0]) == 3600
     np.testing.assert_array_equal(*scored)
+    expected = texts_of(pipeline.sources["data"][0], slice(1))
+    assert scored[0].tolist() == [token for text in expected for token in [*text.encode()[1:], END]]
 
 
-def test_a_huge_document_is_not_cut_when_whole_ones_can_be_held_out():
-    for seed in range(20):
-        texts = [np.random.default_rng([seed, n]).bytes(100 if n else 3000) for n in range(8)]
-        assert make_corpus(texts, 0.1).held_out.lengths.tolist() == [101] * 3
+def test_a_document_of_three_and_a_half_windows_delivers_every_token_and_target_once(file):
+    text = "".join(LETTERS[:55])
+    pipeline, _ = load(file([text, *(letter * 50 for letter in LETTERS[55:])]))
+    line = pipeline.shelves[0].line
+    stream = Order(line.tokens, [0], [(0, 16)])
+    windows = (stream.read(at, min(16, line.tokens - at)) for at in range(0, line.tokens, 16))
+    rows = [pack([Span(line, *span) for span in spans], 16, BYTES) for spans in windows]
+    pairs = sorted(
+        pair for row in rows for *pair, weight in zip(*row[:3], strict=True) if weight and chr(pair[0]) in text
+    )
+    assert pairs == [[token, target] for token, target in zip(text.encode(), [*text.encode()[1:], END], strict=True)]
 
 
-def test_a_document_of_three_and_a_half_windows_delivers_every_token_and_target_once():
-    text = bytes(range(1, 56))
-    documents = Documents([text])
-    stream = TokenStream(documents, [0], [(0, 16)])
-    row = join([pack(documents, stream.read(start, min(16, 56 - start)), 16) for start in range(0, 56, 16)])
-    assert sorted(row.tokens[row.segment_ids != PADDING]) == [*text, END_OF_DOCUMENT]
-    assert sorted(row.targets[row.weights > 0]) == [*text[1:], END_OF_DOCUMENT]
+def test_training_sees_each_training_token_once_an_epoch_and_no_held_out_one(file):
+    texts = [letter * (50 + 3 * n) for n, letter in enumerate(LETTERS)]
+    pipeline, phases = load(file(texts), tokens=6 * sum(map(len, texts)))
+    held_out, size = held_out_counts(pipeline, phases[0].stage), pipeline.texts["data"].tokens
+    assert 4 <= held_out[END] <= 20
+    for epoch in tokens_of(pipeline, phases)[: 5 * size].reshape(5, -1):
+        counts = collections.Counter(epoch.tolist())
+        assert all(sorted([counts[ord(text[0])], held_out[ord(text[0])]]) == [0, len(text)] for text in texts)
 
 
-def test_training_sees_each_training_token_once_an_epoch_and_no_held_out_one():
-    texts = [bytes([letter]) * (50 + 7 * letter) for letter in range(1, 61)]
-    corpus = make_corpus(texts, 0.1)
-    pipeline, phases = make_pipeline(texts, tokens=6 * corpus.training.tokens)
-    tokens = np.concatenate([batch.tokens.ravel() for phase in phases for batch in batches(pipeline, phase)])
-    held_out = collections.Counter()
-    for batch in pipeline.held_out_text(phases[0].stage, BatchLayout(16, 1, 7, 1)):
-        held_out.update(batch.tokens[batch.segment_ids != PADDING].tolist())
-    assert held_out.total() == corpus.held_out.tokens > 0.05 * sum(map(len, texts))
-    for epoch in tokens[: 5 * corpus.training.tokens].reshape(5, -1):
-        counts = collections.Counter(epoch.tolist()) + held_out
-        assert all(counts[text[0]] == len(text) for text in texts)
+def test_evidence_rows_repeat_no_token_either(file):
+    texts = [letter * 200 for letter in LETTERS]
+    pipeline, phases = load(file(texts), tokens=14_000, share=0.5)
+    counts = np.bincount(tokens_of(pipeline, phases))
+    assert 150 < counts[:END].max() <= 200
 
 
-def test_no_target_comes_from_another_document():
-    pipeline, phases = make_pipeline([bytes([letter]) * (1 + letter % 9) for letter in range(1, 200)], tokens=4000)
+def test_one_file_gives_its_end_to_evaluation(tmp_path):
+    pipeline, phases = load(write(tmp_path / "a.txt", b"a" * 899 + b"b" * 100), tokens=4000)
+    assert held_out_counts(pipeline, phases[0].stage) == {ord("b"): 99, END: 1}
+    assert np.bincount(tokens_of(pipeline, phases)[:900])[ord("a") :].tolist() == [899, 1]
+
+
+def test_a_document_s_side_of_the_split_depends_on_it_alone(file):
+    texts = random_texts(600)
+    few, all_ = (set(texts_of(prepared(file(some), held_out=0.2), slice(1))) for some in (texts[:150], texts))
+    assert few == all_ & set(texts[:150])
+    assert 90 < len(all_) < 150
+
+
+def test_no_target_comes_from_another_document(file):
+    pipeline, phases = load(file([letter * (1 + n % 9) for n, letter in enumerate(LETTERS)]), tokens=4000)
     for batch in batches(pipeline, phases[1]):
         counted = batch.weights > 0
-        assert ((batch.targets == batch.tokens) | (batch.targets == END_OF_DOCUMENT))[counted].all()
-        np.testing.assert_array_equal(counted, batch.tokens != END_OF_DOCUMENT)
+        assert ((batch.targets == batch.tokens) | (batch.targets == END))[counted].all()
+        np.testing.assert_array_equal(counted, batch.tokens != END)
         tokens, segments = batch.tokens.ravel(), batch.segment_ids.ravel()
-        assert ((tokens[1:] == tokens[:-1]) | (tokens[1:] == END_OF_DOCUMENT))[segments[1:] == segments[:-1]].all()
+        assert ((tokens[1:] == tokens[:-1]) | (tokens[1:] == END))[segments[1:] == segments[:-1]].all()
+        assert (
+            0
+            < (segments.reshape(-1, 48) - 48 * np.arange(10)[:, None]).min()
+            <= segments.reshape(-1, 48)[0].max()
+            <= 48
+        )
 
 
-def test_a_longer_run_keeps_the_prefix_and_a_resumed_one_the_rest():
-    texts = [np.random.default_rng(n).bytes(900) for n in range(40)]
-    (short, short_phases), (long, long_phases) = (make_pipeline(texts, tokens, share=0.3) for tokens in (9000, 20_000))
+def test_a_longer_run_keeps_the_prefix_and_a_resumed_one_the_rest(file):
+    path = file(random_texts(200))
+    (short, short_phases), (long, long_phases) = (load(path, tokens, share=0.3) for tokens in (9000, 20_000))
     expected = batches(short, short_phases[0])
     np.testing.assert_equal(batches(long, long_phases[0])[: len(expected)], expected)
     np.testing.assert_equal(batches(short, short_phases[0], first=6), expected[5:])
-    reseeded, _ = make_pipeline(texts, 9000, share=0.3, seed=1)
+    reseeded, _ = load(path, 9000, share=0.3, seed=1)
     assert (batches(reseeded, short_phases[0])[0].tokens != expected[0].tokens).mean() > 0.5
 
 
-def test_one_file_sorted_by_topic_gives_mixed_batches():
-    pipeline, phases = make_pipeline([b"".join(bytes([topic]) * 50_000 for topic in range(10))], tokens=20_000)
-    assert all(len(np.unique(batch.tokens)) >= 6 for batch in batches(pipeline, phases[0]))
+@pytest.mark.parametrize("documents", [1, 500])
+def test_a_corpus_sorted_by_topic_gives_mixed_batches(file, documents):
+    text, size = "".join(topic * 50_000 for topic in "ABCDEFGHIJ"), 500_000 // documents
+    pipeline, phases = load(file([f"{at} {text[at : at + size]}" for at in range(0, len(text), size)]), tokens=20_000)
+    assert all(len(set(batch.tokens.ravel()) & set(b"ABCDEFGHIJ")) >= 6 for batch in batches(pipeline, phases[0]))
 
 
-def test_hosts_share_a_batch_without_changing_it():
-    pipeline, phases = make_pipeline([np.random.default_rng(n).bytes(900) for n in range(40)], 9000, share=0.3)
-    whole = batches(pipeline, phases[0])[0]
-    layouts = [BatchLayout(16, 2, 4, 4, own_groups) for own_groups in [(0, 1), (2, 3)]]
-    parts = [next(iter(pipeline.training_batches(phases[0], range(1, 2), layout))) for layout in layouts]
-    assert parts[0].tokens.shape == (2, 2, 64)
-    joined = Batch(*(np.concatenate(fields, axis=1) for fields in zip(*(part[:4] for part in parts), strict=True)))
-    np.testing.assert_array_equal(joined.tokens[joined.segment_ids != PADDING], whole.tokens.ravel())
+@pytest.mark.parametrize("hosts", [2, 4])
+def test_hosts_share_a_mixed_batch_without_changing_it(mixture, hosts):
+    pipeline, phases = load(mixture(), share=0.3)
+    whole, steps = batches(pipeline, phases[0])[4], range(5, 6)
+    layouts = [BatchLayout(16, 2, 4, 4, tuple(own.tolist())) for own in np.arange(4).reshape(hosts, -1)]
+    parts = [next(iter(pipeline.training_batches(phases[0], steps, layout))) for layout in layouts]
+    assert parts[0].tokens.shape == (2, 4 // hosts, 64)
+    tokens, segments = (
+        np.concatenate([getattr(part, name) for part in parts], axis=1) for name in ("tokens", "segment_ids")
+    )
+    np.testing.assert_array_equal(tokens[segments != PADDING], whole.tokens.ravel())
 
 
 @pytest.mark.parametrize("share", [0, 0.05, 0.5, 1])
-def test_every_stage_has_its_share_of_evidence_rows(share):
-    pipeline, phases = make_pipeline([b"some text " * 500], tokens=40_000, share=share)
+def test_every_stage_has_its_share_of_evidence_rows(file, share):
+    pipeline, phases = load(file(["some text " * 500]), tokens=20_000, share=share)
     for phase in phases:
-        asked = sum((batch.tokens == recall.ASK).sum() for batch in batches(pipeline, phase))
-        assert abs(asked - share * phase.steps * phase.rows) < 1
+        rows = tokens_of(pipeline, [phase]).reshape(-1, phase.stage.seq_len)
+        assert abs((rows >= BYTES.reserved.start).any(axis=1).sum() - share * len(rows)) < 1
 
 
-def test_the_split_ignores_order_and_duplicates():
-    texts = [np.random.default_rng(n).bytes(100) for n in range(30)]
-    corpus, shuffled = make_corpus(texts, 0.2), make_corpus([*texts[::-1], b"", *texts[:4]], 0.2)
-    assert (shuffled.fingerprint, shuffled.duplicates) == (corpus.fingerprint, 4)
-    np.testing.assert_array_equal(shuffled.held_out.read(0, 0, 101), corpus.held_out.read(0, 0, 101))
-    assert make_corpus(texts[1:], 0.2).fingerprint != corpus.fingerprint
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_are_dealt_in_proportion_at_every_point(seed):
+    rng = np.random.default_rng(seed)
+    weights = np.append(rng.random(3 * seed) * (rng.random(3 * seed) < 0.7), 0.3)
+    dealer, counts = Dealer(weights / weights.sum()), np.zeros(len(weights), int)
+    for row in range(300):
+        assert [dealer.count(shelf, row) for shelf in range(len(weights))] == counts.tolist()
+        assert abs(counts - row * weights / weights.sum()).max() <= 2
+        counts[dealer.shelf_of(row)] += 1
+    assert not counts[weights == 0].any()
 
 
-def test_files_folders_and_globs(tmp_path):
-    for name in ("a.txt", "b [1].md", "deep/c.txt", ".git/config", ".hidden"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
-    assert list(read_documents([str(tmp_path)])) == [b"a.txt", b"b [1].md", b"deep/c.txt"]
-    assert list(read_documents([str(tmp_path)], skip=[f"{tmp_path}/deep", f"{tmp_path}/a"])) == [b"a.txt", b"b [1].md"]
-    assert list(read_documents([f"{tmp_path}/**/*.txt", f"{tmp_path}/b [1].md"])) == [
-        b"a.txt",
-        b"deep/c.txt",
-        b"b [1].md",
-    ]
+def test_each_stage_has_its_mixture_and_each_source_its_epochs(mixture):
+    data = mixture(
+        upper={"weight": 3},
+        lower={"weight": 1, "stage_weights": {"long": 0}},
+        digits={"weight": 0, "stage_weights": {"long": 9}},
+    )
+    pipeline, phases = load(data, tokens=38_400)
+    entries = {entry["source"]: entry for entry in count_epochs(pipeline, phases)}
+    expected = {"upper": [0.75, 0.25], "lower": [0.25, 0], "digits": [0, 0.75]}
+    rows = [row for phase in phases for row in tokens_of(pipeline, [phase]).reshape(-1, phase.stage.seq_len)]
+    for name, belongs in {"upper": str.isupper, "lower": str.islower, "digits": str.isdigit}.items():
+        own, size = np.concatenate([row for row in rows if belongs(chr(row.min()))]), entries[name]["tokens"]
+        assert len(own) == 28_800 * expected[name][0] + 9600 * expected[name][1]
+        assert (list(entries[name]["shares"].values()), entries[name]["epochs"]) == (expected[name], len(own) / size)
+        first, *later = np.sort(own[: len(own) // size * size].reshape(-1, size))
+        assert len(later) >= 2
+        assert (later == first).all()
 
 
-def test_a_windows_file_reads_like_a_clean_one(tmp_path):
-    (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\n\r\nx\u2028y".encode())
-    assert list(read_documents([str(tmp_path)])) == ["café\n\nx\u2028y".encode()]
+def test_sources_without_weights_are_read_equally_often_and_all_appear_in_evidence_rows(mixture):
+    pipeline, phases = load(mixture(), tokens=38_400)
+    epochs = [entry["epochs"] for entry in count_epochs(pipeline, phases)]
+    assert max(epochs) < 1.02 * min(epochs)
+    pipeline, phases = load(mixture(upper={"weight": 1}, lower={"weight": 1}, digits={"weight": 0}), share=0.5)
+    kinds = [chr(pipeline.background(phases[0], row).tokens.min()).isupper() for row in range(0, 40, 2)]
+    assert sum(kinds) == 10
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
-def test_another_encoding_is_an_error_that_names_the_file(tmp_path, encoding):
-    (tmp_path / "a.txt").write_bytes("café au lait".encode(encoding))
-    with pytest.raises(UserError, match=re.escape(str(tmp_path / "a.txt")) + ".*save it as UTF-8"):
-        list(read_documents([str(tmp_path)]))
+def test_a_long_stage_upsamples_long_documents_without_repeating_them_early(file):
+    texts = [letter * 5000 for letter in "ABCD"] + [f"{n:03}".ljust(1000, "x") for n in range(80)]
+    data = Data(paths=(str(file(texts)),), held_out=0.05)
+    pipeline, phases = load(data, tokens=38_400, long_documents=Upsampling(min_tokens=4096, factor=6))
+    short, long = (entry["tokens"] for entry in count_epochs(pipeline, phases))
+    is_long = [np.isin(tokens_of(pipeline, [phase]), list(b"ABCD")) for phase in phases]
+    assert [x.mean() for x in is_long] == pytest.approx(
+        [long / (long + short), 6 * long / (6 * long + short)], abs=0.01
+    )
+    assert np.bincount(tokens_of(pipeline, phases))[ord("A") : ord("E")].max() <= 5000
 
 
-def test_too_much_text_is_refused_unread(tmp_path):
-    with (tmp_path / "sparse.txt").open("wb") as file:
-        file.truncate(files.MAX_BYTES + 1)
-    with pytest.raises(UserError, match="limit is 4 GiB"):
-        read_documents([str(tmp_path)])
+def test_raw_files_are_prepared_once_and_again_when_they_change(file, capsys):
+    path = file(random_texts(50))
+    for texts, is_new in [(None, True), (None, False), (random_texts(51), True)]:
+        pipeline, _ = load(file(texts) if texts else path)
+        assert ("Preparing the data" in capsys.readouterr().out) == is_new
+    assert len(texts_of(pipeline.sources["data"][0])) == 51
+
+
+def test_prepared_and_raw_data_make_one_source_whatever_their_names(file, tmp_path):
+    texts = random_texts(90)
+    for name, some in {"corpora/x": texts[:30], "corpora/y": texts[30:60], "copy": texts[:30]}.items():
+        prepared(file(some), out=tmp_path / name, held_out=0.1)
+    raw, found = str(file(texts[60:])), []
+    for paths in [(f"{tmp_path}/corpora", raw), (raw, f"{tmp_path}/corpora/[yx]", f"{tmp_path}/copy")]:
+        pipeline, phases = load(Data(paths=paths, held_out=0.1))
+        assert sorted(text for corpus in pipeline.sources["data"] for text in texts_of(corpus)) == sorted(texts)
+        found.append(tokens_of(pipeline, phases))
+    np.testing.assert_array_equal(*found)

@@ -133,7 +133,7 @@ def test_hosts_that_do_not_meet_say_so(home, tmp_path, number):
     [
         ("--seed=1", "seed is 0 on host 0 and 1 on host 1"),
         (f"--data={__file__}", "the corpus's fingerprint is"),
-        ("--data=absent.txt", "on host 1, --data: nothing found"),
+        ("--data=absent.txt", "on host 1, nothing found"),
     ],
 )
 def test_hosts_that_differ_all_say_how(home, tmp_path, flag, message):

@@ -88,7 +88,7 @@ def test_all_that_a_run_writes_goes_to_the_bucket(home, whole, gcs, tmp_path):
     [
         ("gs://absent/run", "gs://bucket/a.txt", None, "the bucket of gs://absent/run does not exist"),
         (RUN, "gs://absent/a.txt", None, "the bucket of gs://absent does not exist"),
-        (RUN, "gs://bucket/b.txt", None, "no text found at gs://bucket/b.txt"),
+        (RUN, "gs://bucket/b.txt", None, "gs://bucket/b.txt holds no text"),
         (RUN, "gs://bucket/a.txt", 401, "give this host credentials"),
         (RUN, "gs://bucket/a.txt", 403, "no access to gs://bucket/run"),
     ],
@@ -114,13 +114,14 @@ def test_patterns_find_in_a_bucket_what_they_find_on_a_disk(gcs, tmp_path):
     patterns = ["", "t", "t/", "t/a.txt", "t/b [1].md", "t/*.txt", "t/**/*.txt", "t*", "t/d??p", "t/.git", "*/*.txt"]
     code = f"""
 import json
-from k3jax.data.files import read_documents
-read = lambda root, pattern: sorted(map(bytes.decode, read_documents([root + pattern], skip=[root + "t/run"])))
-print(json.dumps([[read(root, pattern) for pattern in {patterns}] for root in ("gs://bucket/", "{tmp_path}/")]))
+from k3jax.corpus.inputs import find_inputs
+found = lambda root, pattern: find_inputs([root + pattern], skip=[root + "t/run"]).files
+names = lambda root, pattern: [(file.path.removeprefix(root), file.size) for file in found(root, pattern)]
+print(json.dumps([[names(root, pattern) for pattern in {patterns}] for root in ("gs://bucket/", "{tmp_path}/")]))
 """
     in_bucket, on_disk = python(gcs, code)
     assert in_bucket == on_disk
-    assert in_bucket[1] == ["t/a.txt\n", "t/b [1].md\n", "t/deep/c.txt\n"]
+    assert in_bucket[1] == [["t/a.txt", 12], ["t/b [1].md", 15], ["t/deep/c.txt", 17]]
 
 
 def test_a_short_soak_in_a_bucket(home, gcs, tmp_path):

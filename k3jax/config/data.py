@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field
 
 from k3jax.config.values import Count, Positive, Weight, Whole
 
+HELD_OUT_SHARE, MAX_PATCHES = 0.01, 65_536  # the defaults
+LONG_DOCUMENTS = tuple(2**power for power in range(12, 21))  # the lengths from which upsampling can start
+
 Paths = Annotated[tuple[str, ...], BeforeValidator(lambda paths: (paths,) if isinstance(paths, str) else paths)]
 HeldOut = Annotated[float, Field(gt=0, le=0.5)]
 
@@ -29,16 +32,21 @@ class Data:
     tokenizer: str | None = None  # by default that of the run, its first weights or its corpora, or else bytes
     # For raw files. A prepared corpus has its own.
     text_field: str = "text"
-    held_out: HeldOut | None = None  # of the documents; 0.01 by default
-    max_patches: Count | None = None  # larger images are shrunk
+    image_field: str | None = None  # by default "images" or "image"; "" reads none
+    held_out: HeldOut | None = None  # of the documents
+    max_patches: Annotated[Count, Field(ge=16, le=MAX_PATCHES)] | None = None  # larger images are shrunk
     cache: str | None = None  # where they are prepared
+
+    @property
+    def all_paths(self) -> tuple[str, ...]:
+        return self.paths + tuple(path for source in self.sources for path in source.paths)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Upsampling:
     """A stage draws each token of a long document `factor` times as often as the rest of its source."""
 
-    min_tokens: Count = 65_536  # a power of two, from 4,096 to 1,048,576
+    min_tokens: Count = 65_536  # one of LONG_DOCUMENTS
     factor: Positive = 1
 
 

@@ -15,19 +15,28 @@ from k3jax.errors import UserError
 DefaultPreset = Callable[[Config, dict[str, Any]], tuple[str | None, Preset]]
 
 
-class ConfigParser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, **options: Any) -> None:
+        super().__init__(f"python -m k3jax.{command}", description=description, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see --help")
+
+
+class ConfigParser(CommandParser):
     """A command adds its own flags. One whose `dest` is a setting's name overrides that setting."""
 
     def __init__(self, command: str, description: str | None) -> None:
         epilog = "Any setting can be given as --section.field=VALUE. With --config, --help lists them all."
-        super().__init__(f"python -m k3jax.{command}", None, description, epilog, allow_abbrev=False, add_help=False)
+        super().__init__(command, description, epilog=epilog, add_help=False)
         self.add_argument("-h", "--help", action="store_true", help="show this text")
         self.add_argument("--config", metavar="FILE", help="a config file, such as quickstart.py or 1m_stage.py")
         presets = f"{', '.join(PRESETS)}; by default the largest that fits"
         self.add_argument("--model", dest="preset", metavar="PRESET", help=presets)
 
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see --help")
+    def add_data_flag(self) -> None:
+        kinds = "prepared corpora, Megatron files, or text, JSON Lines and Parquet: files, folders or globs"
+        self.add_argument("--data", dest="data.paths", metavar="PATH", nargs="+", action="extend", help=kinds)
 
     def read_flags(self, arguments: Sequence[str]) -> argparse.Namespace:
         flags, rest = self.parse_known_args(arguments)

@@ -11,10 +11,11 @@ import numpy as np
 from jaxtyping import Int, UInt8
 from PIL import Image, ImageCms, ImageOps
 
+from k3jax.config.data import MAX_PATCHES
 from k3jax.tokenizers import Tokenizer
 
 PATCH, MERGE = 14, 2  # pixels on a patch's side, and patches on a token's
-MAX_PATCHES, MAX_FRAME_PATCHES, MAX_SIDE_PATCHES, MAX_FRAMES = 65_536, 16_384, 512, 4
+MAX_FRAME_PATCHES, MAX_SIDE_PATCHES, MAX_FRAMES = 16_384, 512, 4
 MAX_PIXELS = 2**27  # of a file
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none of them starts another program
 CHESS_SQUARE, CHESS_SHADES = 8, (255, 180)
@@ -40,14 +41,14 @@ class Picture(NamedTuple):
 
 
 def open_image(content: bytes) -> Image.Image:
-    """As a viewer shows it: upright, in sRGB, and RGBA if it has transparency. Of an animation, the first frame."""
+    """As a viewer shows it. Of an animation, the first frame."""
     try:
         with warnings.catch_warnings(action="ignore"):  # of a size below our own limit, or of odd metadata
             image = Image.open(io.BytesIO(content), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()
-            return _in_srgb(ImageOps.exif_transpose(image))
+            return as_shown(image)
     except Image.DecompressionBombError:
         raise ImageError(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
@@ -99,8 +100,9 @@ def _caption(tokenizer: Tokenizer, width: int, height: int) -> np.ndarray:
     return tokenizer.encode(f"image {width}x{height}")
 
 
-def _in_srgb(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
+def as_shown(image: Image.Image) -> Image.Image:
+    """Upright, in sRGB, and RGBA if it has transparency."""
+    image, profile = ImageOps.exif_transpose(image), image.info.get("icc_profile")
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
     shown = image.convert("RGBA" if image.has_transparency_data else "RGB")

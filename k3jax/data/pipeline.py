@@ -1,104 +1,156 @@
 """The Grain datasets of a run: training batches by step, and held-out batches by stage."""
 
-import enum
-from collections.abc import Callable, Iterable
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 
 import grain
 
 from k3jax.config import Config, Stage
 from k3jax.config.timeline import Phase, Timeline
+from k3jax.corpus.parts import Corpus
 from k3jax.data.batch import Batch
-from k3jax.data.corpus import Corpus
 from k3jax.data.layout import BatchLayout
+from k3jax.data.lines import Line, Span, pack
+from k3jax.data.mixture import Dealer, shelf_weights, shelve, source_weights
+from k3jax.data.order import Order
 from k3jax.data.rows import Row
-from k3jax.data.stream import TokenStream, pack
 from k3jax.evidence.course import Course
-from k3jax.tokenizers import Bytes
+from k3jax.tokenizers import Tokenizer
 
-
-class _Seed(enum.IntEnum):
-    """Keeps the run's random streams apart."""
-
-    TEXT = 0
-    BACKGROUND = 1
-    TASK = 2
-    HELD_OUT_TEXT = 3
-    HELD_OUT_TASK = 4
+BACKGROUND_TOKENS = 2**26  # of the held-out text, for questions to be set in
+BATCHES_AHEAD, THREADS_FOR_WAITING = 4, 16
 
 
 class Pipeline:
-    """Text rows and the backgrounds of evidence rows are two sources, each with its own epochs."""
+    """Each row is one window of one shelf. An evidence row then has its task written into that text."""
 
-    def __init__(self, config: Config, timeline: Timeline, corpus: Corpus) -> None:
-        self._config, self.tokenizer = config, Bytes()
-        self.courses = {stage: Course(stage, self.tokenizer, config.seed) for stage in config.stages}
-        self._starts: dict[Phase, tuple[int, int]] = {}
-        text = background = 0
-        for phase in timeline.phases:
-            self._starts[phase] = text, background
-            evidence_tokens = _evidence_rows(phase.stage, phase.steps * phase.rows) * phase.stage.seq_len
-            text, background = text + phase.tokens - evidence_tokens, background + evidence_tokens
-        self._text, self._background = (
-            TokenStream(
-                corpus.training, (config.seed, seed), [(at[seed], p.stage.seq_len) for p, at in self._starts.items()]
+    def __init__(
+        self, config: Config, sources: Mapping[str, Sequence[Corpus]], tokenizer: Tokenizer, courses: Sequence[Course]
+    ) -> None:
+        self._config, self.tokenizer, phases = config, tokenizer, Timeline(config).phases
+        self.sources = sources
+        self.courses = dict(zip(config.stages, courses, strict=True))
+        self.texts = {name: shelve(name, sources[name], config.stages) for name in sorted(sources)}
+        self.shelves = [shelf for text in self.texts.values() for shelf in text.shelves]
+        self._dealers = {phase: Dealer(shelf_weights(config.data, self.texts, phase.stage)) for phase in phases}
+        self._starts, self._orders = [], []
+        for number, shelf in enumerate(self.shelves):
+            starts = itertools.accumulate((self.tokens_drawn(number, phase) for phase in phases), initial=0)
+            self._starts.append(dict(zip(phases, starts, strict=False)))
+            windows = [(start, phase.stage.seq_len) for phase, start in self._starts[-1].items()]
+            self._orders.append(
+                Order(shelf.line.tokens, [config.seed, shelf.min_length, *shelf.source.encode()], windows)
             )
-            for seed in (_Seed.TEXT, _Seed.BACKGROUND)
+        # Buckets keep a thread waiting, and images are decoded outside Python's lock.
+        waits = any(
+            not c.folder.local or c.manifest.megatron_files or c.manifest.totals.pictures
+            for corpora in sources.values()
+            for c in corpora
         )
-        longest = max(stage.seq_len for stage in config.stages)
-        self._held_out = TokenStream(corpus.held_out, (config.seed, _Seed.HELD_OUT_TEXT), [(0, longest)])
-        self._held_out_tokens = min(config.evaluation.text_tokens, corpus.held_out.tokens)
+        self._threads = THREADS_FOR_WAITING if waits else 1
 
     def training_batches(self, phase: Phase, steps: range, layout: BatchLayout) -> Iterable[Batch]:
         first = (steps.start - phase.steps_before - 1) * phase.rows
         rows = range(first, first + len(steps) * phase.rows)
-        return batches(lambda row: self.training_row(phase, row), rows, phase.rows, layout)
+        return batches(functools.partial(self.training_row, phase), rows, phase.rows, layout, self._threads)
 
     def training_row(self, phase: Phase, row: int) -> Row:
         """`row` counts from the phase's start. Evidence rows are spread evenly among the others."""
-        stage, (text_start, background_start) = phase.stage, self._starts[phase]
-        earlier = _evidence_rows(stage, row)
-        if _evidence_rows(stage, row + 1) == earlier:
-            return _text_row(self._text, text_start + (row - earlier) * stage.seq_len, stage.seq_len)
-        text = _text_row(self._background, background_start + earlier * stage.seq_len, stage.seq_len)
-        return self.courses[stage].training_row(text, row)
+        if (text := self.background(phase, row)) is None:
+            return self._text_row(phase, row, is_evidence=False)
+        return self.courses[phase.stage].training_row(text, row)
+
+    def background(self, phase: Phase, row: int) -> Row | None:
+        """The text that an evidence row is set in. None for another row."""
+        is_evidence = _evidence_rows(phase.stage, row + 1) > _evidence_rows(phase.stage, row)
+        return self._text_row(phase, row, is_evidence) if is_evidence else None
+
+    def tokens_drawn(self, shelf: int, phase: Phase, rows: int | None = None) -> int:
+        """By the phase's first `rows` rows, or by all."""
+        rows = phase.steps * phase.rows if rows is None else rows
+        evidence = _evidence_rows(phase.stage, rows)
+        return (
+            sum(self._dealers[phase].count(shelf, count) for count in (evidence, rows - evidence)) * phase.stage.seq_len
+        )
 
     def held_out_text(self, stage: Stage, layout: BatchLayout) -> Iterable[Batch]:
         """The same tokens at every stage, each once, so the last row may be padded."""
-        stream, length, total = self._held_out, stage.seq_len, self._held_out_tokens
+        sample, length = self._scored, stage.seq_len
 
         def make_row(row: int) -> Row:
-            return pack(stream.documents, stream.read(row * length, min(length, total - row * length)), length)
+            return pack(sample.spans(row * length, min((row + 1) * length, sample.tokens)), length, self.tokenizer)
 
-        return batches(make_row, range(-(-total // length)), layout.capacity, layout)
-
-    def held_out_questions(self, stage: Stage, layout: BatchLayout) -> Iterable[Batch]:
-        def make_row(row: int) -> Row:
-            return self.courses[stage].evaluation_row(self.held_out_row(row, stage.seq_len), row)
-
-        return batches(make_row, range(self._question_rows(stage)), layout.capacity, layout)
+        return batches(make_row, range(-(-sample.tokens // length)), layout.capacity, layout)
 
     def held_out_row(self, row: int, length: int) -> Row:
         """Full of held-out text, which repeats if it must."""
-        return _text_row(self._held_out, row * length, length)
+        return pack(self._backgrounds.spans(row * length, (row + 1) * length), length, self.tokenizer)
 
     def evaluation_tokens(self, stage: Stage) -> int:
-        return (-(-self._held_out_tokens // stage.seq_len) + self._question_rows(stage)) * stage.seq_len
+        questions = self.courses[stage].evaluation_rows(self._config.evaluation.questions)
+        return (-(-self._scored.tokens // stage.seq_len) + questions) * stage.seq_len
 
-    def _question_rows(self, stage: Stage) -> int:
-        return self.courses[stage].evaluation_rows(self._config.evaluation.questions)
+    def _text_row(self, phase: Phase, row: int, is_evidence: bool) -> Row:
+        # The two kinds of row are dealt apart, or their periods could fall in step.
+        evidence, length = _evidence_rows(phase.stage, row), phase.stage.seq_len
+        shelf = self._dealers[phase].shelf_of(evidence if is_evidence else row - evidence)
+        spans = self._orders[shelf].read(self._starts[shelf][phase] + self.tokens_drawn(shelf, phase, row), length)
+        return pack([Span(self.shelves[shelf].line, *span) for span in spans], length, self.tokenizer)
+
+    @functools.cached_property
+    def _scored(self) -> "_Sample":
+        return self._sample(self._config.evaluation.text_tokens)
+
+    @functools.cached_property
+    def _backgrounds(self) -> "_Sample":
+        return self._sample(BACKGROUND_TOKENS)
+
+    def _sample(self, tokens: int) -> "_Sample":
+        """Each source has its share of the whole run, as far as its held-out text goes."""
+        stages, quotas = self._config.stages, []
+        weights = [source_weights(self._config.data, self.texts, stage) for stage in stages]
+        for name, text in self.texts.items():
+            share = sum(stage.share * weight[name] for stage, weight in zip(stages, weights, strict=True))
+            wanted = tokens * (share / sum(stage.share for stage in stages))
+            held = sum(line.tokens for line in text.held_out)
+            quotas += [(line, min(line.tokens, round(wanted * (line.tokens / held)))) for line in text.held_out]
+        return _Sample([quota for quota in quotas if quota[1]])
+
+
+class _Sample:
+    """The first tokens of some lines, over and over. Lines are in the order of hashes, so these are a fair sample."""
+
+    def __init__(self, quotas: Sequence[tuple[Line, int]]) -> None:
+        self._lines, self._starts = [line for line, _ in quotas], [0, *itertools.accumulate(n for _, n in quotas)]
+        self.tokens = self._starts[-1]
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        spans = []
+        while start < stop:
+            index = bisect.bisect_right(self._starts, at := start % self.tokens) - 1
+            first, count = at - self._starts[index], min(stop - start, self._starts[index + 1] - at)
+            spans.append(Span(self._lines[index], first, first + count))
+            start += count
+        return spans
+
+
+def batches(
+    make_row: Callable[[int], Row], rows: range, size: int, layout: BatchLayout, threads: int = 1
+) -> Iterable[Batch]:
+    firsts = grain.MapDataset.range(0, len(rows), size)
+    gathered = firsts.map(lambda first: layout.gather(make_row, rows[first : first + size]))
+    return gathered.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=max(threads, BATCHES_AHEAD)))
 
 
 def _evidence_rows(stage: Stage, rows: int) -> int:
     """How many of a stage's first `rows` rows are evidence rows. The very first is one."""
-    return -(-rows * Fraction(str(stage.evidence.share)) // 1)
+    share = _exactly(stage.evidence.share)
+    return -(-rows * share.numerator // share.denominator)
 
 
-def _text_row(stream: TokenStream, position: int, length: int) -> Row:
-    return pack(stream.documents, stream.read(position, length), length)
-
-
-def batches(make_row: Callable[[int], Row], rows: range, size: int, layout: BatchLayout) -> Iterable[Batch]:
-    firsts = grain.MapDataset.range(0, len(rows), size)
-    batches = firsts.map(lambda first: layout.gather(make_row, rows[first : first + size]))
-    return batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))
+@functools.cache
+def _exactly(share: float) -> Fraction:
+    return Fraction(str(share))

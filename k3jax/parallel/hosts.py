@@ -73,6 +73,13 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def own_place() -> tuple[int, int]:
+    """This host's number, and how many there are."""
+    import jax
+
+    return jax.process_index(), jax.process_count()
+
+
 def wait_for_hosts() -> None:
     """Comes before a program's first run: devices have little time to connect, and hosts compile at their own pace."""
     highest_on_any_host(0)

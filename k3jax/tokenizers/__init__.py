@@ -1,12 +1,26 @@
 """Tokenizers: bytes, Hugging Face's `tokenizer.json`, and K3's `tiktoken.model`. Their libraries are imported late."""
 
 import os
+from collections.abc import Mapping
 
 from k3jax.errors import UserError
 from k3jax.storage import Folder
 from k3jax.tokenizers.base import BYTES, HUGGING_FACE_FILE, SETTINGS_FILE, TIKTOKEN_FILE, Bytes, Media, Tokenizer
+from k3jax.tokenizers.byte_files import byte_tokenizer_files
 
-__all__ = ["BYTES", "Bytes", "Media", "Tokenizer", "load_tokenizer", "read_tokenizer", "write_tokenizer"]
+__all__ = [
+    "BYTES",
+    "Bytes",
+    "Media",
+    "Tokenizer",
+    "load_tokenizer",
+    "read_tokenizer",
+    "store_tokenizer",
+    "stored_tokenizer",
+    "write_tokenizer",
+]
+
+STORED = "tokenizer"
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -18,7 +32,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     if "://" not in name and not os.path.exists(os.path.expanduser(name)):
         from k3jax.tokenizers.hub import download
 
-        return _from_files(name, download(name, (TIKTOKEN_FILE, HUGGING_FACE_FILE), SETTINGS_FILE))
+        return _from_files(name, download(name, (HUGGING_FACE_FILE, TIKTOKEN_FILE), SETTINGS_FILE))
     folder = Folder(name)
     if not (folder.local and folder.local.is_file()) and (found := read_tokenizer(folder)):
         return found
@@ -39,12 +53,29 @@ def read_tokenizer(folder: Folder) -> Tokenizer | None:
 
 
 def write_tokenizer(folder: Folder, tokenizer: Tokenizer) -> None:
-    for file in (TIKTOKEN_FILE, HUGGING_FACE_FILE, SETTINGS_FILE):
-        if folder.read(file) != (content := tokenizer.files.get(file)):
-            folder.write(file, content)
+    if (found := read_tokenizer(folder)) and found.fingerprint != tokenizer.fingerprint:
+        raise UserError(f"{folder} holds another tokenizer, which would be overwritten; move it away")
+    for file in sorted(tokenizer.files, key=lambda file: file != SETTINGS_FILE):  # never a tokenizer without them
+        folder.write(file, tokenizer.files[file])
+
+
+def store_tokenizer(owner: Folder, tokenizer: Tokenizer) -> dict[str, str]:
+    """In a run's or a corpus's folder, which keeps the result in its own record."""
+    write_tokenizer(Folder(owner / STORED), tokenizer)
+    return tokenizer.record
+
+
+def stored_tokenizer(owner: Folder, record: Mapping[str, str]) -> Tokenizer:
+    tokenizer = Bytes() if record["fingerprint"] == BYTES else read_tokenizer(Folder(owner / STORED))
+    if not tokenizer or tokenizer.fingerprint != record["fingerprint"]:
+        raise UserError(f"{owner / STORED} should hold the files of the tokenizer {record['name']}; bring them back")
+    tokenizer.name = record["name"]
+    return tokenizer
 
 
 def _from_files(name: str, files: dict[str, bytes | None]) -> Tokenizer:
+    if files.get(HUGGING_FACE_FILE) == byte_tokenizer_files()[HUGGING_FACE_FILE]:
+        return Bytes()
     if (ranks := files.get(TIKTOKEN_FILE)) is not None:
         from k3jax.tokenizers.kimi import Kimi
 

@@ -35,6 +35,10 @@ class Tokenizer(abc.ABC):
         self.vocab_size = -(-self.reserved.stop // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         self.files: dict[str, bytes] = {}  # from which it can be read again
 
+    @property
+    def record(self) -> dict[str, str]:
+        return {"name": self.name, "fingerprint": self.fingerprint}
+
     def encode(self, text: str) -> Int[np.ndarray, " T"]:
         return self.encode_batch([text])[0].astype(np.int32)
 

@@ -15,15 +15,14 @@ def download(model: str, choices: Sequence[str], settings: str) -> dict[str, byt
     def fetch(file: str) -> bytes | None:
         try:
             return Path(hf_hub_download(model, file)).read_bytes()
-        except errors.RemoteEntryNotFoundError:
+        except errors.EntryNotFoundError:  # also when the Hub cannot be reached
             return None
 
+    cause = f"found neither {' nor '.join(choices)} there"
     try:
         for file in choices:
             if (content := fetch(file)) is not None:
                 return {file: content, settings: fetch(settings)}
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-        raise UserError(
-            f"the tokenizer {model} is no file or folder, and the Hugging Face Hub did not give it ({brief(error)})"
-        ) from None
-    raise UserError(f"{model} on the Hugging Face Hub has neither {' nor '.join(choices)}")
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        cause = brief(error)
+    raise UserError(f"the tokenizer {model} is no file or folder, nor a model on the Hugging Face Hub ({cause})")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ class HuggingFace(Tokenizer):
         try:
             spec, end = json.loads(content), json.loads(settings or "{}").get("eos_token")
             specials = {token["content"]: token["id"] for token in spec["added_tokens"] if token["special"]}
-            self._compiled = tokenizers.Tokenizer.from_str(json.dumps(_without_chance(spec))).compile()
+            self._compiled = tokenizers.Tokenizer.from_str(json.dumps(_for_plain_text(spec, specials))).compile()
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{name} is no {HUGGING_FACE_FILE} ({type(error).__name__}: {brief(error)})") from None
         self._size = max(self._compiled.get_vocab().values()) + 1
@@ -36,6 +37,7 @@ class HuggingFace(Tokenizer):
         self.files = {HUGGING_FACE_FILE: content} | ({SETTINGS_FILE: settings} if settings else {})
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        tokenizers.set_max_threads(1)  # callers share out the cores themselves
         encodings = self._compiled.encode_batch(
             texts, add_special_tokens=False, encode_special_tokens=True, padding=None, truncation=None
         )
@@ -58,6 +60,17 @@ class HuggingFace(Tokenizer):
         return step
 
 
-def _without_chance(spec: dict[str, Any]) -> dict[str, Any]:
-    """BPE's dropout would give a text other ids each time."""
-    return spec | {"model": spec["model"] | {"dropout": None}} if spec["model"].get("dropout") else spec
+def _for_plain_text(spec: dict[str, Any], specials: dict[str, int]) -> dict[str, Any]:
+    """A model such as T5's also has its special tokens as ordinary pieces, so they get spellings that no text holds."""
+    model, secret = dict(spec["model"]), secrets.token_hex(8)
+    hidden = {spelling: f"\ufdd0{secret}{spelling}" for spelling in specials if spelling != model.get("unk_token")}
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {hidden.get(piece, piece): number for piece, number in model["vocab"].items()}
+    else:
+        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [pair for pair in pairs if hidden.keys().isdisjoint([*pair, "".join(pair)])]
+        model["dropout"] = None  # it would give a text other ids each time
+    added = [token | {"content": hidden.get(token["content"], token["content"])} for token in spec["added_tokens"]]
+    return spec | {"model": model, "added_tokens": added, "post_processor": None, "padding": None}

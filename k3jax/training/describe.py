@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from k3jax.config import Config
 from k3jax.config.timeline import Phase
+from k3jax.data.epochs import describe_epochs
 from k3jax.optim.schedule import learning_rate
 from k3jax.planning.chips import GIB
 from k3jax.training.job import Job
@@ -17,23 +18,23 @@ SLOW_SECONDS = 3600
 
 
 def describe(job: Job) -> str:
-    config, blueprint, corpus = job.config, job.blueprint, job.corpus
+    config, blueprint, tokenizer = job.config, job.blueprint, job.pipeline.tokenizer
     model, compute, device = config.model, blueprint.compute, jax.devices()[0]
     mla_layers = len(model.mla_layers)
-    source = " ".join(config.data.paths) or "Python's standard library"
-    dropped = f"; duplicate documents dropped: {corpus.duplicates:,}" if corpus.duplicates else ""
+    source = " ".join(config.data.all_paths) or "Python's standard library"
     interpreted = " (interpreted)" if compute.interpret else ""
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    parts = [", a vision tower"] * bool(model.vision) + [", multi-token prediction"] * bool(config.mtp_weight)
     facts = {
         "Model": f"{config.preset}: {model.layers} layers ({model.layers - mla_layers} KDA, {mla_layers} MLA), "
-        f"width {model.width}, {model.experts_per_token} of {model.experts} experts a token",
+        f"width {model.width}, {model.experts_per_token} of {model.experts} experts a token{''.join(parts)}",
         "Parameters": f"{blueprint.parameters:,}, of which {blueprint.active_parameters:,} active a token",
         "Devices": f"{jax.device_count()} x {device.device_kind}{hosts}, {blueprint.dtype}",
         "Kernels": f"KDA {compute.kda_backend}, attention {compute.attention_backend}, "
         f"experts {compute.experts_backend}, loss {compute.loss_backend}{interpreted}",
         "Optimiser": f"{config.optimizer.name}, peak rate {config.optimizer.peak_lr:g}",
-        "Data": f"{source}: {count(corpus.training.tokens)} tokens ({job.timeline.tokens / corpus.training.tokens:.2g} "
-        f"passes), {count(corpus.held_out.tokens)} held out{dropped}",
+        "Data": source,
+        "Tokenizer": f"{tokenizer.name}, with a vocabulary of {model.vocab_size:,}",
         "Workdir": str(job.workdir),
     }
     seconds = {phase: job.work(phase, steps) for phase, steps in job.timeline.between(0, job.timeline.steps).items()}
@@ -50,7 +51,7 @@ def describe(job: Job) -> str:
     ):
         notes.append("This is slow on a CPU. For the same four stages in minutes, use --config=quickstart.py.")
     tables = tabulate(facts.items(), tablefmt="plain"), tabulate(stages, "keys", disable_numparse=True)
-    return "\n\n".join([*tables, "\n".join(notes)]) + "\n"
+    return "\n\n".join([*tables, describe_epochs(job.pipeline, job.timeline.phases), "\n".join(notes)]) + "\n"
 
 
 def describe_start(config: Config, resumption: Resumption, step: int) -> str:

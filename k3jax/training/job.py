@@ -6,20 +6,16 @@ from dataclasses import dataclass
 from k3jax.config import PRESETS, Config
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.data.batch import Batch
-from k3jax.data.corpus import Corpus, make_corpus
-from k3jax.data.files import read_documents
 from k3jax.data.pipeline import Pipeline
 from k3jax.errors import UserError
-from k3jax.evidence.course import Course
 from k3jax.model.blueprint import Blueprint, with_dtype
 from k3jax.parallel.placement import Placement
 from k3jax.planning.planner import Choice
 from k3jax.storage import Folder
-from k3jax.tokenizers import Bytes
+from k3jax.training.fitting import load_data
 from k3jax.training.kernels import check_kernels
 from k3jax.training.placing import for_evaluation, place_stages
 from k3jax.training.programs import Programs
-from k3jax.training.workdir import OWN_FILES
 
 MAX_BATCH_TOKENS = 2**31 - 1  # routing counts are 32-bit
 
@@ -29,7 +25,6 @@ class Job:
     config: Config
     workdir: Folder
     timeline: Timeline
-    corpus: Corpus
     pipeline: Pipeline
     blueprint: Blueprint
     choices: dict[Phase, Choice]
@@ -56,31 +51,24 @@ class Job:
         return (len(steps) + evaluation * phase.ends_with(steps)) * self.choices[phase].estimate.seconds
 
 
-def prepare_job(config: Config, corpus: Corpus | None = None, done: int = 0) -> Job:
-    """Raises UserError for whatever would stop any stage after step `done`."""
-    corpus, timeline = corpus or read_corpus(config), Timeline(config)
+def prepare_job(config: Config, pipeline: Pipeline | None = None, done: int = 0) -> Job:
+    """Raises UserError for whatever would stop any stage after step `done`. A pipeline comes with its fitted config."""
+    if not pipeline:
+        config, pipeline, _ = load_data(config)
+    timeline = Timeline(config)
     blueprint = Blueprint(config.model, check_kernels(config.model, with_dtype(config.compute)), config.mtp_weight)
     choices, programs = place_stages(config, blueprint, timeline, done)
-    pipeline = Pipeline(config, timeline, corpus)
-    return Job(config, Folder(config.workdir), timeline, corpus, pipeline, blueprint, choices, programs)
+    return Job(config, Folder(config.workdir), timeline, pipeline, blueprint, choices, programs)
 
 
-def read_corpus(config: Config) -> Corpus:
-    """After the checks of the data's settings, which take no time."""
-    if not config.data.paths and config.preset and PRESETS[config.preset].needs_data:
+def check_sizes(config: Config) -> None:
+    """It takes no time, so it comes before the data is prepared."""
+    if not config.data.all_paths and config.preset and PRESETS[config.preset].needs_data:
         raise UserError(
             f"the {config.preset} preset is too large for the built-in corpus; pass --data=PATH, or --model=small"
         )
-    if config.model.vocab_size < Bytes().vocab_size:
-        raise UserError(
-            f"model.vocab_size is below the tokenizer's {Bytes().vocab_size} (got {config.model.vocab_size})"
-        )
     for phase in Timeline(config).phases:
-        Course(phase.stage, Bytes(), config.seed)
         if phase.batch_tokens > MAX_BATCH_TOKENS:
             raise UserError(
                 f"stage {phase.stage.name} has {phase.batch_tokens} tokens a step; the limit is {MAX_BATCH_TOKENS}"
             )
-
-    own_files = [Folder(config.workdir) / name.removesuffix("/") for name in OWN_FILES]
-    return make_corpus(read_documents(config.data.paths, skip=own_files), config.data.held_out or 0.05)

@@ -1,5 +1,6 @@
 """A job from start to end: check, resume, then each stage's steps and evaluation."""
 
+import re
 from contextlib import ExitStack, closing
 
 import jax
@@ -8,22 +9,25 @@ from k3jax.config import Config
 from k3jax.config.loading import flatten
 from k3jax.config.timeline import Phase
 from k3jax.errors import warn
-from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_all_hosts, on_leader
+from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_leader
 from k3jax.storage import Folder
 from k3jax.training.compile_cache import cache_compilations
 from k3jax.training.describe import describe, describe_start
-from k3jax.training.job import Job, prepare_job, read_corpus
+from k3jax.training.fitting import load_data
+from k3jax.training.job import Job, check_sizes, prepare_job
 from k3jax.training.lease import wait_until_free
 from k3jax.training.metrics import read_rows
 from k3jax.training.profiler import Profiler
 from k3jax.training.programs import trace_evaluation, trace_training
 from k3jax.training.progress import Progress, say
 from k3jax.training.resuming import Request, check_corpus, plan_resumption
-from k3jax.training.starting import first_state
+from k3jax.training.starting import check_weights, first_state
 from k3jax.training.store import Store
 from k3jax.training.supervisor import Supervisor
 from k3jax.training.trainer import Trainer
-from k3jax.training.workdir import FORMAT_VERSION, find_saved, read_contents
+from k3jax.training.workdir import FORMAT_VERSION, read_contents
+
+EACH_HOST_S_OWN = re.compile(r"data\.(.*paths|cache|tokenizer)")  # their fingerprints are compared instead
 
 
 def train(config: Config, request: Request) -> None:
@@ -31,20 +35,20 @@ def train(config: Config, request: Request) -> None:
     with ExitStack() as stack:
         supervisor = stack.enter_context(closing(Supervisor(config.limits)))
         versions = {"jax's version": jax.__version__, "k3jax's format version": FORMAT_VERSION}
-        check_same_on_all_hosts(flatten(config) | vars(request) | versions | {"data.paths": "each its own"})
+        settings = {name: value for name, value in flatten(config).items() if not EACH_HOST_S_OWN.fullmatch(name)}
+        check_same_on_all_hosts(settings | vars(request) | versions)
+        check_sizes(config)
 
-        # Until the store opens, only the compilation cache is written, so a refusal leaves the run as it was.
+        # Until the store opens, only caches are written, so a refusal leaves the run as it was.
         workdir = Folder(config.workdir)
         free_version = on_leader(lambda: wait_until_free(workdir, say))
         contents = on_leader(lambda: read_contents(workdir))
+        config, pipeline, fingerprint = load_data(config, contents.run, say)
         resumption = plan_resumption(contents, config, request)
-        if config.start.weights and not resumption.steps:
-            on_leader(lambda: find_saved(str(config.start.weights)))
-        corpus = on_all_hosts(lambda: read_corpus(config))
-        check_same_on_all_hosts({"the corpus's fingerprint": corpus.fingerprint})
-        check_corpus(config.workdir, contents.run, corpus.fingerprint)
+        check_corpus(config.workdir, contents.run, fingerprint)
+        source = None if resumption.steps else on_leader(lambda: check_weights(config))
         stack.enter_context(cache_compilations(workdir))
-        job = prepare_job(config, corpus, done=max(resumption.steps, default=0))
+        job = prepare_job(config, pipeline, done=max(resumption.steps, default=0))
         stack.enter_context(closing(job.programs))
         say(describe(job))
 
@@ -54,15 +58,15 @@ def train(config: Config, request: Request) -> None:
         _plan_work(job, expected, last_step, evaluated)  # compiles while the checkpoint loads
         if contents.newest > expected and not resumption.goes_back and is_leader():
             warn(f"the checkpoint of step {contents.newest} is missing or incomplete; falling back to step {expected}")
-        start, state = first_state(job, resumption.steps)
+        start, state = first_state(job, resumption.steps, source)
         remaining = _plan_work(job, start, last_step, evaluated)
         if not remaining and start == max(contents.steps, default=start):
             say(f"Nothing to do: {workdir} is already at step {start}.")
             return
 
-        run = resumption.record(config, corpus.fingerprint, start)
+        run = resumption.record(config, fingerprint, pipeline.tokenizer.record, start)
         store = stack.enter_context(closing(Store(workdir, run, job.timeline)))
-        store.open(free_version, contents, start)
+        store.open(free_version, contents, start, pipeline.tokenizer)
         say(describe_start(config, resumption, start))
         progress = stack.enter_context(closing(Progress(start, last_step)))
         profiler = stack.enter_context(closing(Profiler(store, request.profile_steps)))

@@ -12,8 +12,9 @@ from k3jax.training.workdir import Contents, Run
 
 # The other settings decide what the weights, the data position or the schedule mean.
 MAY_CHANGE = re.compile(
-    r"until|preset|workdir|data\.paths|start\.weights|(mesh|compute|checkpoint|evaluation|logging|limits)\..*"
-    r"|stages\.[\w-]+\.(mesh\..*|remat|micro_batch_tokens)"
+    r"until|preset|workdir|start\.weights|(mesh|compute|checkpoint|evaluation|logging|limits)\..*"
+    r"|stages\.[\w-]+\.((mesh|patches)\..*|remat|micro_batch_tokens)"
+    r"|data\.(\w+|sources\.[\w-]+\.(paths|text_field))"  # the fingerprint tells whether the text is the same
 )
 # The remedies for a loss spike. A flag left out by mistake must not change them.
 MAY_CHANGE_GOING_BACK = re.compile(r"optimizer\.(peak_lr|max_grad_norm|max_logit)")
@@ -39,13 +40,13 @@ class Resumption:
     changes: Changes
     skipped: tuple[range, ...]
 
-    def record(self, config: Config, corpus_fingerprint: str, step: int) -> Run:
+    def record(self, config: Config, corpus_fingerprint: str, tokenizer: dict[str, str], step: int) -> Run:
         """The run as it is once it continues from `step`."""
         history = self.contents.run.history if self.contents.run else ()
         if self.changes or self.goes_back:
             went_back = {"went_back_from": self.contents.steps[-1]} if self.goes_back else {}
             history = (*history, {"step": step, "changes": self.changes, **went_back})
-        return Run(config, corpus_fingerprint, self.skipped, history)
+        return Run(config, corpus_fingerprint, self.skipped, history, tokenizer)
 
 
 def plan_resumption(contents: Contents, config: Config, request: Request) -> Resumption:
@@ -89,9 +90,10 @@ def plan_resumption(contents: Contents, config: Config, request: Request) -> Res
 
 def check_corpus(workdir: str, stored: Run | None, fingerprint: str) -> None:
     if stored and stored.corpus_fingerprint != fingerprint:
-        source = " ".join(stored.config.data.paths) or "the built-in corpus, which differs between Python versions"
+        source = " ".join(stored.config.data.all_paths) or "the built-in corpus, which differs between Python versions"
         raise UserError(
-            f"{workdir} was trained on other text ({source}); name the same text, or choose another --workdir"
+            f"{workdir} was trained on other text ({source}), or with other `data` settings; "
+            "name the same, or choose another --workdir"
         )
 
 

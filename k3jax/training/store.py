@@ -9,6 +9,7 @@ from k3jax.config.timeline import Timeline
 from k3jax.errors import StorageError, UserError
 from k3jax.parallel.hosts import is_leader, on_all_hosts, on_leader
 from k3jax.storage import Folder, brief
+from k3jax.tokenizers import Tokenizer, store_tokenizer
 from k3jax.training import checkpoints
 from k3jax.training.lease import Lease, check_shared
 from k3jax.training.metrics import MetricsLog, Row
@@ -27,7 +28,7 @@ class Store:
         self._saving: Future[None] = self._finisher.submit(lambda: None)
         self._saved_at = time.monotonic()
 
-    def open(self, free_version: bytes, seen: Contents, step: int) -> None:
+    def open(self, free_version: bytes, seen: Contents, step: int, tokenizer: Tokenizer) -> None:
         """Takes the lease, and removes all that came after `step`. The directory must still be as `seen`."""
         seconds = self._run.config.limits.lease_seconds
 
@@ -39,7 +40,7 @@ class Store:
 
         token = on_leader(take)
         on_all_hosts(lambda: check_shared(self._workdir, token, seconds))
-        on_leader(lambda: self._cut_back(seen, step))
+        on_leader(lambda: self._cut_back(seen, step, tokenizer))
 
     def log(self, row: Row) -> None:
         if self._log and self._leads():
@@ -97,7 +98,7 @@ class Store:
             self._lease.check()
         return self._lease is not None
 
-    def _cut_back(self, seen: Contents, step: int) -> None:
+    def _cut_back(self, seen: Contents, step: int, tokenizer: Tokenizer) -> None:
         """After a crash at any point in here, the same command does the rest."""
         workdir, self._steps = self._workdir, [saved for saved in seen.steps if saved <= step]
         if seen.run and self._steps:
@@ -107,6 +108,8 @@ class Store:
         for folder in workdir.folders(CHECKPOINTS.removesuffix("/")) - set(map(str, self._steps)):
             if re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", folder):  # a save or a deletion that was cut short
                 workdir.delete_folder(CHECKPOINTS + folder)
+        if tokenizer.files and not seen.run:
+            store_tokenizer(workdir, tokenizer)
         write_run(workdir, self._run)
         self._log = MetricsLog(workdir, step)
         self._prune()
@@ -124,8 +127,9 @@ class Store:
     def _prune(self) -> None:
         """Keeps the newest few, and the last of each stage."""
         for step in set(self._steps[: -self._run.config.checkpoint.keep]) - self._stage_ends:
-            checkpoints.delete(self._workdir, step)
-            self._steps.remove(step)
+            if self._leads():
+                checkpoints.delete(self._workdir, step)
+                self._steps.remove(step)
 
     def _failure(self, step: int, error: Exception) -> StorageError:
         return StorageError(f"saving step {step} to {self._workdir} failed ({brief(error)}); earlier checkpoints stand")

@@ -2,19 +2,21 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from k3jax.config import Config
 from k3jax.config.loading import flatten, unflatten
 from k3jax.errors import UserError
 from k3jax.storage import Folder
+from k3jax.tokenizers import STORED, Bytes, Tokenizer, read_tokenizer, stored_tokenizer
 
 FORMAT_VERSION = 1
 RUN_FILE, NEWEST_FILE, LEASE_FILE, METRICS_FILE = "run.json", "newest.json", "lease.json", "metrics.jsonl"
 CHECKPOINTS, METRICS_PARTS, TENSORBOARD, CACHE = "checkpoints/", "metrics/", "tensorboard/", "compilation_cache/"
 RESULTS = (NEWEST_FILE, METRICS_FILE, CHECKPOINTS, METRICS_PARTS, TENSORBOARD)
-OWN_FILES = (RUN_FILE, LEASE_FILE, CACHE, *RESULTS)
+CORPORA = "prepared_data/"
+OWN_FILES = (RUN_FILE, LEASE_FILE, CACHE, CORPORA, STORED, *RESULTS)
 COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 
 
@@ -24,12 +26,14 @@ class Run:
     corpus_fingerprint: str
     skipped: tuple[range, ...] = ()  # steps that change nothing
     history: tuple[dict[str, Any], ...] = ()  # each resume that changed a setting or went back
+    tokenizer: dict[str, str] = field(default_factory=lambda: Bytes().record)  # whose files lie beside it
 
     def to_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "config": flatten(self.config),
             "corpus_fingerprint": self.corpus_fingerprint,
+            "tokenizer": self.tokenizer,
             "skipped_steps": [[steps[0], steps[-1]] for steps in self.skipped],
             "history": self.history,
         }
@@ -49,8 +53,7 @@ def read_contents(workdir: Folder) -> Contents:
     run = read_run(workdir)
     if run is None and (taken := [name for name in RESULTS if workdir.names(name)]):
         raise UserError(f"{workdir} has {taken[0]} but no {RUN_FILE}; choose another --workdir")
-    commits = (re.fullmatch(rf"{CHECKPOINTS}(\d+)/{COMMIT_FILE}", name) for name in workdir.names(CHECKPOINTS))
-    steps = tuple(sorted(int(commit[1]) for commit in commits if commit))
+    steps = _saved_steps(workdir)
     newest = re.search(rb"\d+", workdir.read(NEWEST_FILE) or b"")
     return Contents(run, steps, int(newest[0]) if newest else 0)
 
@@ -64,7 +67,8 @@ def read_run(workdir: Folder) -> Run | None:
         stored = json.loads(workdir.read(RUN_FILE) or b"")
         check_format(stored["format_version"], workdir / RUN_FILE)
         skipped = tuple(range(first, last + 1) for first, last in stored["skipped_steps"])
-        return Run(unflatten(stored["config"]), stored["corpus_fingerprint"], skipped, tuple(stored["history"]))
+        config, history = unflatten(stored["config"]), tuple(stored["history"])
+        return Run(config, stored["corpus_fingerprint"], skipped, history, stored["tokenizer"])
     except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise UserError(
             f"{workdir / RUN_FILE} is not a k3jax run record ({error!r}); choose another --workdir"
@@ -73,14 +77,19 @@ def read_run(workdir: Folder) -> Run | None:
 
 def find_saved(source: str) -> tuple[str, Run, tuple[int, ...]]:
     """Of a work directory, or of one checkpoint in it: the directory, its run, and the steps to try, newest first."""
-    one = re.fullmatch(rf"(?:(.*)/)?{CHECKPOINTS}(\d+)/*", source)
-    workdir = Folder((one[1] or ".") if one else source)
+    workdir, one = _split_source(source)
     if not (run := read_run(workdir)):
         raise UserError(f"{workdir} holds no run: it has no {RUN_FILE}")
-    saved = read_contents(workdir).steps
-    if not (steps := tuple(step for step in reversed(saved) if not one or step == int(one[2]))):
+    if not (steps := tuple(step for step in reversed(_saved_steps(workdir)) if not one or step == int(one))):
         raise UserError(f"{source} is no complete checkpoint" if one else f"{workdir} has no checkpoint yet")
     return str(workdir), run, steps
+
+
+def saved_tokenizer(source: str) -> Tokenizer | None:
+    """Of a run, one of its checkpoints or a Hugging Face folder. None if that folder has no tokenizer's files."""
+    workdir = _split_source(source)[0]
+    run = None if workdir.local and workdir.local.is_file() else read_run(workdir)
+    return stored_tokenizer(workdir, run.tokenizer) if run else read_tokenizer(workdir)
 
 
 def check_format(version: int, source: object) -> None:
@@ -94,3 +103,14 @@ def write_run(workdir: Folder, run: Run) -> None:
 
 def write_newest(workdir: Folder, step: int) -> None:
     workdir.write(NEWEST_FILE, f"{json.dumps({'step': step})}\n".encode())
+
+
+def _split_source(source: str) -> tuple[Folder, str | None]:
+    """The work directory, and the step if `source` names one checkpoint."""
+    one = re.fullmatch(rf"(?:(.*)/)?{CHECKPOINTS}(\d+)/*", source)
+    return (Folder(one[1] or "."), one[2]) if one else (Folder(source), None)
+
+
+def _saved_steps(workdir: Folder) -> tuple[int, ...]:
+    commits = (re.fullmatch(rf"{CHECKPOINTS}(\d+)/{COMMIT_FILE}", name) for name in workdir.names(CHECKPOINTS))
+    return tuple(sorted(int(commit[1]) for commit in commits if commit))

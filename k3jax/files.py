@@ -1,0 +1,71 @@
+"""Single files by their whole path, on a disk or in a bucket."""
+
+import functools
+import io
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from k3jax.errors import StorageError
+from k3jax.storage import GCS, Folder
+
+READ_AHEAD_BYTES = 2**22
+
+
+def open_file(path: str, size: int) -> BinaryIO:
+    if path.startswith(GCS):
+        return io.BufferedReader(_Object(path, size), READ_AHEAD_BYTES)
+    return open(path, "rb", buffering=min(max(size, io.DEFAULT_BUFFER_SIZE), 2**18))
+
+
+def read_file(path: str, limit: int) -> bytes | None:
+    """None if there is none. From a disk, at most `limit` bytes."""
+    if path.startswith(GCS):
+        folder, name = _locate(GCS + posixpath.normpath(path.removeprefix(GCS)))
+        return folder.read(name)
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        return file.read(min(limit, os.path.getsize(path)))
+
+
+def read_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
+    """Concurrently. Each is a path, a start and a stop, and must exist."""
+    places = [(*_locate(path), start, stop) for path, start, stop in ranges]
+    for folder, name, reading in [(folder, name, folder.start_read(name, *ends)) for folder, name, *ends in places]:
+        if (result := folder.wait(reading)).state != "value":
+            raise StorageError(f"{folder / name} went away while it was being read")
+        yield result.value
+
+
+def _locate(path: str) -> tuple[Folder, str]:
+    if path.startswith(GCS):  # an object's name may hold what a Folder's cannot
+        bucket, _, name = path.removeprefix(GCS).partition("/")
+        return _folder(GCS + bucket), name
+    return _folder(os.path.dirname(path)), os.path.basename(path)
+
+
+_folder = functools.lru_cache(maxsize=1024)(Folder)
+
+
+class _Object(io.RawIOBase):
+    def __init__(self, path: str, size: int) -> None:
+        self._path, self._size, self._position = path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := max(0, min(len(buffer), self._size - self._position))):
+            return 0
+        (buffer[:count],) = read_ranges([(self._path, self._position, self._position + count)])
+        self._position += count
+        return count
