@@ -46,10 +46,12 @@ class Course:
     def training_row(self, text: Row, number: int) -> Row:
         return self.training_sample(text, number).row
 
+    def evaluation_task(self, number: int) -> str:
+        return self.tasks[number % len(self.tasks)]
+
     def evaluation_sample(self, text: Row, number: int) -> Sample:
         """Only the answers have weight. The tasks take turns, and `text` may have any length that they fit."""
-        setter = self._setters[self.tasks[number % len(self.tasks)]]
-        sample = setter.sample(text, self._rng(EVALUATION, number), held_out=True)
+        sample = self._setters[self.evaluation_task(number)].sample(text, self._rng(EVALUATION, number), held_out=True)
         sample.row.weights[:] = 0
         sample.row.weights[[question.position for question in sample.questions]] = 1
         return sample
