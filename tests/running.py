@@ -22,7 +22,7 @@ def launch(processes, devices, *more):
 
 
 def flags(home, workdir, *more):
-    data = [] if any(flag.startswith("--data=gs://") for flag in more) else [f"--data={home}/text.txt"]
+    data = [] if any(flag.startswith(("--data=gs://", "--config")) for flag in more) else [f"--data={home}/text.txt"]
     return [f"--config={ROOT}/tests/tiny_run.py", *data, f"--workdir={workdir}", *more]
 
 

@@ -91,6 +91,10 @@ def test_a_run_keeps_its_preset_on_other_hardware(tmp_path):
         ("--data=empty", "holds no text"),
         ("--data=empty.txt", "holds no text"),
         ("--data=notes.txt", "only 4 tokens"),
+        ("--data.sources.web.weight=1", "data.sources.web.paths is not set"),
+        ("--data.sources.web.wieght=1", "unknown flag"),
+        ("--data.tokenizer=notes.txt", "is no tiktoken file"),
+        ("--stages.8k.long_documents.min_tokens=5000", "should be a power of two from 4096"),
         ("--mesh.fsdp=3", "does not divide 8 device.*try --stages.64.mesh.fsdp=\\d"),
         ("--mesh.expert=3", "stage 64: expert=3 does not divide the model's 16 experts; try"),
         (
@@ -159,3 +163,18 @@ def test_help_and_flag_errors_do_not_wait_for_jax():
         assert "jaxlib" not in result.stderr
         assert "Traceback" not in result.stderr
         assert "--seed" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data=x"], "both set"),
+        (["--data.sources.a.weight=1"], "in stage 64, the source b has no weight"),
+        (["--data.sources.a.weight=0", "--data.sources.b.weight=0"], "every source has weight 0"),
+        (["--data.sources.a.weight=-1"], "data.sources.a.weight should be greater than or equal to 0"),
+        (["--data.sources.a.stage_weights.8K=1"], "names no stage 8K"),
+    ],
+)
+def test_a_bad_mixture_is_named(flags, message):
+    with pytest.raises(UserError, match=message):
+        config_of("--config=quickstart.py", "--data.sources.a.paths=x", "--data.sources.b.paths=y", *flags)

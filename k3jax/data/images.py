@@ -1,5 +1,6 @@
 """From an image file to the patches that the vision tower reads, and to its place in a text."""
 
+import contextlib
 import functools
 import io
 import math
@@ -39,6 +40,13 @@ class Picture(NamedTuple):
     def tokens(self) -> int:
         return self.grid[1] * self.grid[2] // MERGE**2
 
+    def strip(self, start: int, stop: int) -> "Picture":
+        """The patches of those tokens alone, side by side."""
+        frames, rows, _ = self.grid
+        by_token = self.patches.reshape(frames, rows // MERGE, MERGE, -1, 3, PATCH, PATCH).swapaxes(1, 2)
+        in_line = by_token.reshape(frames, MERGE, -1, 3, PATCH, PATCH)
+        return Picture(in_line[:, :, MERGE * start : MERGE * stop], self.size)
+
 
 def open_image(content: bytes) -> Image.Image:
     """As a viewer shows it. Of an animation, the first frame."""
@@ -53,7 +61,7 @@ def open_image(content: bytes) -> Image.Image:
         raise ImageError(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise ImageError(f"is damaged, or none of {', '.join(FORMATS)}") from None
-    except (OSError, SyntaxError, ValueError, EOFError, ImageCms.PyCMSError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise ImageError(f"is damaged ({error})") from None
 
 
@@ -106,14 +114,11 @@ def as_shown(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
     shown = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    if profile:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        colours = {"RGB ": shown, "CMYK": image if image.mode == "CMYK" else None}.get(source.profile.xcolor_space)
-        if colours is not None:  # as a viewer does, we pass over a profile for other channels
-            return (
-                ImageCms.profileToProfile(colours, source, ImageCms.createProfile("sRGB"), outputMode=shown.mode)
-                or shown
-            )
+    # As a viewer does, we pass over a profile that is damaged or is for other channels.
+    with contextlib.suppress(OSError, ImageCms.PyCMSError):
+        if profile:
+            colours, screen = image if image.mode == "CMYK" else shown, ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(colours, io.BytesIO(profile), screen, outputMode=shown.mode) or shown
     return shown
 
 

@@ -58,9 +58,10 @@ def pack(spans: Sequence[Span], length: int, tokenizer: Tokenizer) -> Row:
             size = extent.stop - extent.start
             if extent.corpus.manifest.totals.pictures and (row.tokens[at : at + size] == tokenizer.media.pad).any():
                 for first, picture in extent.corpus.items(*extent[1:]):
-                    # Only the row's own edges may cut an item. Cut elsewhere, which is rare, it stays a placeholder.
-                    if (first >= 0 or at == 0) and (first + picture.tokens <= size or at + size == length):
-                        items.append(Item(at + first, picture))
+                    # The budget has room for two cut pictures, at the row's edges. Other cuts are rare.
+                    if (first < 0 < at) or (first + picture.tokens > size and at + size < length):
+                        first, picture = max(first, 0), picture.strip(max(-first, 0), size - first)
+                    items.append(Item(at + first, picture))
             at += size
         segment = int(row.segment_ids[end - 1]) + 1
     return row._replace(items=tuple(items))

@@ -47,17 +47,17 @@ class Kimi(Tokenizer):
         self._size = size = len(ranks)
         if sorted(ranks.values()) != list(range(size)) or not all(bytes([byte]) in ranks for byte in range(256)):
             raise UserError(f"{name} is an incomplete tiktoken file: a rank or a single byte is missing")
-        self._encoding = tiktoken.Encoding(name, pat_str=PIECES, mergeable_ranks=ranks, special_tokens={})
+        self.encoding = tiktoken.Encoding(name, pat_str=PIECES, mergeable_ranks=ranks, special_tokens={})
         fingerprint = hashlib.sha256(repr(sorted(ranks.items())).encode()).hexdigest()[:16]
         super().__init__(name, fingerprint, size + END_OF_DOCUMENT, size + FIRST_MEDIA, size + FIRST_RESERVED)
         self.vocab_size, self.files = size + 256, {TIKTOKEN_FILE: content}
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encode = self._encoding.encode_to_numpy
+        encode = self.encoding.encode_to_numpy
         return [encode(text) if len(text) <= MAX_RUN else np.concatenate([*map(encode, cut(text))]) for text in texts]
 
     def decoder(self) -> Callable[[int | None], str]:
-        return utf8_decoder(self._encoding.decode_single_token_bytes, self._size)
+        return utf8_decoder(self.encoding.decode_single_token_bytes, self._size)
 
 
 def cut(text: str) -> Iterator[str]:
