@@ -1,9 +1,9 @@
 """The installed config files, and the stages that the four stage files share.
 
-The lengths are Kimi K3's. The shares of the tokens and the evidence rows are ours.
+The lengths are Kimi K3's. The shares of the tokens, the upsampling and the evidence rows are ours.
 """
 
-from k3jax.config import Evidence, Stage, Task
+from k3jax.config import Evidence, Stage, Task, Upsampling
 
 
 def all_tasks(*, key_length: int, hops: int, writes: int, most: int) -> tuple[Task, ...]:
@@ -29,7 +29,25 @@ HARD = all_tasks(key_length=3, hops=4, writes=6, most=8)
 
 K3_STAGES = (
     Stage(name="8k", seq_len=8192, share=0.80, evidence=Evidence(share=0.05, tasks=EASY)),
-    Stage(name="64k", seq_len=65_536, share=0.15, evidence=Evidence(share=0.1, tasks=MEDIUM)),
-    Stage(name="256k", seq_len=262_144, share=0.03, evidence=Evidence(share=0.25, facts=56, tasks=HARD)),
-    Stage(name="1m", seq_len=1_048_576, share=0.02, evidence=Evidence(share=0.25, facts=56, tasks=HARD)),
+    Stage(
+        name="64k",
+        seq_len=65_536,
+        share=0.15,
+        evidence=Evidence(share=0.1, tasks=MEDIUM),
+        long_documents=Upsampling(min_tokens=8192, factor=2),
+    ),
+    Stage(
+        name="256k",
+        seq_len=262_144,
+        share=0.03,
+        evidence=Evidence(share=0.25, facts=56, tasks=HARD),
+        long_documents=Upsampling(min_tokens=65_536, factor=4),
+    ),
+    Stage(
+        name="1m",
+        seq_len=1_048_576,
+        share=0.02,
+        evidence=Evidence(share=0.25, facts=56, tasks=HARD),
+        long_documents=Upsampling(min_tokens=65_536, factor=8),
+    ),
 )

@@ -387,7 +387,7 @@ def test_tasks_are_mixed_by_weight_and_evaluated_in_turn():
     assert [course.evaluation_rows(questions) for questions in (1, 5, 6)] == [2, 2, 4]
     for task in course.tasks:
         assert [course.evaluation_sample(text_row(0), n).task for n in course.evaluation_numbers(task, 6)] == [task] * 2
-    assert len(course.evaluation_row(text_row(0, 9 * LENGTH), 0).tokens) == 9 * LENGTH
+    assert len(course.evaluation_sample(text_row(0, 9 * LENGTH), 0).row.tokens) == 9 * LENGTH
     without = course_of(*tasks, pictures=False)
     assert (without.tasks, without.patches) == (("recall",), PatchBudget())
 

@@ -56,9 +56,6 @@ class Course:
         sample.row.weights[[question.position for question in sample.questions]] = 1
         return sample
 
-    def evaluation_row(self, text: Row, number: int) -> Row:
-        return self.evaluation_sample(text, number).row
-
     def evaluation_rows(self, questions: int) -> int:
         """Enough for that many questions, and as many for each task."""
         return -(-questions // sum(setter.evaluation_questions for setter in self._setters.values())) * len(self.tasks)

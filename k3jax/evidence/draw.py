@@ -27,6 +27,9 @@ class Symbols:
         """Its index among the keys, or among the values."""
         return (symbol - self.keys.start) // 2
 
+    def name(self, symbol: int) -> str:
+        return f"{'K' if symbol in self.keys else 'V'}{self.number(symbol)}"
+
 
 @dataclass(frozen=True)
 class Draw:

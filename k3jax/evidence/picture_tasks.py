@@ -56,6 +56,6 @@ def motion(draw: Draw, frames: int = 4, pixels: int = 28) -> Puzzle:
 def figures(draw: Draw, pixels: int, *symbols: int) -> Drawing:
     """An image of these symbols' figures, from left to right."""
     check_range("pixels", pixels, *PIXELS)
-    numbers = [draw.symbols.number(symbol) for symbol in symbols]
-    image = Image.fromarray(np.hstack([paint(number, pixels, draw.rng) for number in numbers]))
-    return Drawing([image], ", ".join(map(figure_name, numbers)))
+    numbers = {draw.symbols.name(symbol): draw.symbols.number(symbol) for symbol in symbols}
+    image = Image.fromarray(np.hstack([paint(number, pixels, draw.rng) for number in numbers.values()]))
+    return Drawing([image], ", ".join(f"{figure_name(number)} for {name}" for name, number in numbers.items()))

@@ -1,0 +1,182 @@
+"""The command that shows a row, and a run with a user's task and with pictures."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from running import ROOT, environment, metrics
+from solver import read_figure
+
+import k3jax
+from k3jax.config import PRESETS
+from k3jax.config.loading import read_config_file, resolve
+from k3jax.config.timeline import Timeline
+from k3jax.data.layout import BatchLayout
+from k3jax.data.patches import Capacity
+from k3jax.errors import UserError
+from k3jax.show import show
+from k3jax.training.evaluation import evaluate_stage
+from k3jax.training.fitting import load_data
+from k3jax.training.step import Scores
+
+DOCUMENTED = re.search(r"```python\n(.*?)```", (ROOT / "docs/curriculum.md").read_text(), re.DOTALL)[1]
+SMALL_RUN = f"""{DOCUMENTED}
+import dataclasses, pathlib
+from k3jax.config import Budget, Evaluation, VisionConfig
+from tiny_run import config as tiny
+
+pathlib.Path("ran").touch()
+tasks = (Task(name="total", kind=total, facts=3), Task(name="picture_recall", facts=5, difficulty={{"pixels": 28}}))
+config = dataclasses.replace(
+    tiny,
+    stages=(Stage(name="only", seq_len=128, share=1, evidence=Evidence(share=0.5, tasks=tasks)),),
+    model=dataclasses.replace(tiny.model, vision=VisionConfig(width=16, layers=1, heads=1, head_width=8, mlp_width=12)),
+    budget=Budget(tokens=4 * 256, batch_tokens=256),
+    evaluation=Evaluation(questions=14),
+)
+"""
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "tests")
+    (tmp_path / "mine.py").write_text(SMALL_RUN)
+    (tmp_path / "text.txt").write_text("".join(f"\x1b[2J{number} is a number.\n" for number in range(3000)))
+
+
+@pytest.fixture
+def shown(capsys):
+    def run(*flags):
+        show(["--data=text.txt", "--data.cache=cache", *flags])
+        return capsys.readouterr().out
+
+    return run
+
+
+def small_run():
+    flags = {"data.paths": "text.txt", "data.cache": "cache"}
+    return load_data(resolve(read_config_file("mine.py"), PRESETS["nano"], flags))
+
+
+def table(output, title):
+    """Each line's position, and its other columns."""
+    lines = output.split(f"\n{title}: ")[1].split("\n\n")[0].splitlines()[2:]
+    return {int(line.split()[0].replace(",", "")): line.split(maxsplit=2)[2] for line in lines}
+
+
+def test_a_row_of_a_million_tokens_fits_a_screen_or_two(shown):
+    output = shown("--config=1m_stage.py", "--model=small", "--task=chain")
+    assert "Stage 1m, row" in output
+    assert "1,048,576 tokens, with the task chain" in output
+    assert len(output.splitlines()) < 45
+    assert max(map(len, output.splitlines())) < 120
+    assert output.replace("\n", "").isprintable()
+    assert re.search(r"^evidence +\|[1-9]{80}\|$", output, re.MULTILINE)
+    assert re.search(r"^questions +\|\.{79}#\|$", output, re.MULTILINE)
+
+    # The pieces that it marks lead from the first prompt to its answer.
+    marked = [
+        re.search(r"\[\[(.*)]]", line)[1].split() for line in table(output, "Evidence").values() if line[0] == "*"
+    ]
+    links, question = (
+        {tuple(link[:2]): tuple(link[2:]) for link in marked},
+        next(iter(table(output, "Questions").values())),
+    )
+    name = tuple(question.split()[:2])
+    for _ in range(4):
+        name = links.pop(name)
+    assert (name, links) == ((question.split()[2],), {})
+
+
+def test_it_shows_the_row_that_the_run_trains_on_and_saves_its_pictures(shown, tmp_path):
+    output = shown("--config=mine.py", "--task=picture_recall", "--row=1", "--pictures=new/folder")
+    config, pipeline, _ = small_run()
+    row = pipeline.training_row(Timeline(config).phases[0], int(re.search(r"row (\d+)", output)[1]))
+    assert list(table(output, "Pictures")) == [item.start for item in row.items]
+    figures = {int(file.stem): read_figure(np.array(Image.open(file))) for file in (tmp_path / "new/folder").iterdir()}
+    assert len(table(output, "Questions")) == len(figures) == 5
+    for position, columns in table(output, "Questions").items():
+        (picture,) = (start for start in figures if row.tokens[start + 2] == row.tokens[position])
+        assert columns.split()[1] == f"V{figures[picture]}"
+    with pytest.raises(UserError, match="new or empty folder"):
+        shown("--config=mine.py", "--pictures=new/folder")
+
+
+def test_it_shows_plain_rows_and_those_of_evaluation(shown):
+    plain = shown("--config=mine.py", "--row=3")
+    assert "row 3 (step 2): 128 tokens, without a task" in plain
+    assert "is a number.\\n\\x1b[2J" in table(plain, "Documents")[0]
+    held_out = shown("--config=mine.py", "--evaluation", "--row=1", "--task=total")
+    assert "row 2 (evaluation)" in held_out
+    assert len(table(held_out, "Questions")) == 2
+    assert all(re.search(r'\[\[K\d+ " gains \d\."]]', line) for line in table(held_out, "Evidence").values())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--stage=onyl"], "did you mean only"),
+        (["--task=totl"], "did you mean total"),
+        (["--row=-1"], "should be a whole number"),
+        (["--row=8"], "has 8 rows"),
+        (["--task=total", "--stages.only.evidence.share=0"], "none from 0 on has the task total"),
+        (["--pictures=text.txt"], "new or empty folder"),
+    ],
+)
+def test_bad_flags_get_one_clear_line(shown, flags, message):
+    with pytest.raises(UserError, match=message):
+        shown("--config=mine.py", *flags)
+
+
+def test_help_does_not_wait_for_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "k3jax.show", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--pictures" in result.stdout
+    assert "jaxlib" not in result.stderr
+
+
+def test_evaluation_scores_each_task_and_then_the_same_rows_blanked():
+    config, pipeline, _ = small_run()
+    seen = []
+
+    def right_if_it_sees_a_picture(batches):
+        seen.append(batches := list(batches))
+        targets = sum(batch.weights.sum() for batch in batches)
+        return Scores(2 * targets, targets * all(batch.patches.pixels.any() for batch in batches), targets)
+
+    layout = BatchLayout(128, micro_batches=1, rows_per_group=2, groups=1, patches=Capacity(40, 4))
+    scores = evaluate_stage(pipeline, config.stages[0], 14, layout, right_if_it_sees_a_picture)
+    chances = scores.pop("evidence_chance/total"), (1 / 5 + 1 / 4 + 1 / 3) / 3
+    assert scores == pytest.approx(
+        {"val_loss": 2, "evidence_accuracy": 9 / 15, "evidence_chance": np.dot(chances, [6, 9]) / 15}
+        | {"evidence_questions": 15, "evidence_questions/total": 6, "evidence_questions/picture_recall": 9}
+        | {"evidence_accuracy/total": 0, "evidence_accuracy/picture_recall": 1, "evidence_blanked/picture_recall": 0}
+        | {"evidence_chance/picture_recall": chances[1]}
+    )
+    for whole, blanked in zip(*seen[-2:], strict=True):
+        assert (whole.tokens == blanked.tokens).all()
+        assert (whole.patches.positions == blanked.patches.positions).all()
+        assert not blanked.patches.pixels.any()
+
+
+def test_a_run_with_a_users_task_resumes_and_its_weights_load_without_that_code(home, tmp_path):
+    def train(*flags):
+        command = [sys.executable, "-m", "k3jax.train", "--config=mine.py", "--data=text.txt", *flags]
+        variables = environment(home, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+    first = train()
+    assert first.returncode == 0, first.stderr
+    assert re.search(r"picture_recall +[\d.]+% \(chance 26.1%; [\d.]+% with its pictures blanked\)", first.stdout)
+    assert {"evidence_accuracy/total", "evidence_blanked/picture_recall"} < set(metrics(tmp_path / "runs/k3")[-1])
+    assert "Nothing to do" in train().stdout
+    (tmp_path / "mine.py").write_text(SMALL_RUN.replace("integers(10", "integers(9"))
+    assert "tasks.total.kind is total@" in train().stderr
+
+    (tmp_path / "ran").unlink()
+    assert k3jax.load("runs/k3").vision is not None
+    assert not (tmp_path / "ran").exists()
