@@ -41,7 +41,7 @@ from k3jax.prepare import prepare
 from k3jax.storage import Folder
 from k3jax.tokenizers import load_tokenizer
 
-TEXTS = [*random_texts(120), "one\u2028line\x85and\x0cno more"]
+TEXTS = [*random_texts(120), "one\u2028line\x85and\x0cno more\0"]
 CLEAN = json_lines(TEXTS)
 HALVES = CLEAN[:9001], CLEAN[9001:]
 zstd = records.zstd

@@ -53,10 +53,10 @@ class Record(NamedTuple):
 
 
 def is_junk(content: bytes) -> bool:
-    """Its start has a NUL, or is a twentieth control characters and U+FFFD."""
+    """Over a twentieth of its start is control characters and U+FFFD."""
     head = content[:HEAD_BYTES]
     odd = len(head) - len(head.translate(None, _CONTROLS)) + (0 if head.isascii() else head.count("\ufffd".encode()))
-    return odd > 0 and (b"\0" in head or odd > max(3, len(head) / 20))
+    return odd > max(1, len(head) / 20)
 
 
 class Reader:
@@ -112,13 +112,14 @@ class Reader:
 
     def _text(self, stream: BinaryIO) -> Iterator[Record]:
         head = stream.read(HEAD_BYTES)
-        is_wide = head.startswith(_WIDE_MARKS) or (self.path.lower().endswith(".txt") and b"\0" in head)
+        is_wide = head.startswith(_WIDE_MARKS) or (self.path.lower().endswith(".txt") and head.count(0) > len(head) / 4)
         if head.startswith(b"MMIDIDX"):
             return self.refuse(0, "is a Megatron index without its .bin file")
         if is_junk(head) and not is_wide:
             return self.drop(0, "binary")
         if len(content := head + _read_up_to(stream, MAX_RECORD_BYTES)) > MAX_RECORD_BYTES:
-            return self.refuse(0, f"{TOO_LARGE}; split it, or save its documents as JSON Lines")
+            advice = "split it, or save its documents as JSON Lines"
+            return self.drop(0, "binary") if b"\0" in head else self.refuse(0, f"{TOO_LARGE}; {advice}")
         if is_wide:
             return self.refuse(1, NOT_UTF8)
         try:

@@ -16,7 +16,7 @@ from k3jax.training.describe import describe, describe_start
 from k3jax.training.fitting import load_data
 from k3jax.training.job import Job, check_sizes, prepare_job
 from k3jax.training.lease import wait_until_free
-from k3jax.training.metrics import read_rows
+from k3jax.training.metrics import is_evaluated
 from k3jax.training.profiler import Profiler
 from k3jax.training.programs import trace_evaluation, trace_training
 from k3jax.training.progress import Progress, say
@@ -53,13 +53,12 @@ def train(config: Config, request: Request) -> None:
         say(describe(job))
 
         last_step = min(job.timeline.goal, request.stop_after_steps or job.timeline.goal)
-        evaluated = on_leader(lambda: {row["step"] for row in read_rows(workdir) if "val_loss" in row})
         expected = max(resumption.steps, default=job.timeline.start)
-        _plan_work(job, expected, last_step, evaluated)  # compiles while the checkpoint loads
+        _plan_work(job, expected, last_step)  # compiles while the checkpoint loads
         if contents.newest > expected and not resumption.goes_back and is_leader():
             warn(f"the checkpoint of step {contents.newest} is missing or incomplete; falling back to step {expected}")
         start, state = first_state(job, resumption.steps, source)
-        remaining = _plan_work(job, start, last_step, evaluated)
+        remaining = _plan_work(job, start, last_step)
         if not remaining and start == max(contents.steps, default=start):
             say(f"Nothing to do: {workdir} is already at step {start}.")
             return
@@ -83,11 +82,12 @@ def train(config: Config, request: Request) -> None:
     say(f"Saved step {max(start, last_step)} in {workdir}.")
 
 
-def _plan_work(job: Job, start: int, last_step: int, evaluated: set[int]) -> dict[Phase, range]:
+def _plan_work(job: Job, start: int, last_step: int) -> dict[Phase, range]:
     """The steps left of each phase. Their programs start to compile."""
     remaining = job.timeline.between(start, last_step)
     # A stage is saved before its evaluation, so a crash may have come between the two.
-    if (phase := job.timeline.phase_at(start)).last_step == start and start not in evaluated:
+    phase = job.timeline.phase_at(start)
+    if phase.last_step == start and not on_leader(lambda: is_evaluated(job.workdir, start)):
         remaining = {phase: range(start + 1, start + 1)} | remaining
     for phase, steps in remaining.items():
         if steps:

@@ -1,6 +1,7 @@
 """Rows of metrics, as JSON Lines and as TensorBoard events."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -25,12 +26,15 @@ UPLOAD_SECONDS = 30
 class MetricsLog:
     def __init__(self, workdir: Folder, step: int) -> None:
         """Drops what was logged after the checkpoint at `step`, so that no step comes twice."""
-        files = _read_files(workdir)
-        for name, content in reversed(files.items()):
-            kept = b"".join(line for line, row in _parse(content) if row["step"] <= step)
+        files = _file_names(workdir)
+        for name in reversed(files):
+            content = workdir.read(name) or b""
+            kept = next((content[:end] for end, row in _newest_first(content) if row["step"] <= step), None)
             # Always a new file, so that a frozen job that wakes appends to the old one.
             if kept != content or name == METRICS_FILE:
-                workdir.write(name, kept or None)
+                workdir.write(name, kept)
+            if kept:
+                break
         events = f"{TENSORBOARD}events.out.tfevents.{time.time():.6f}"
         if workdir.local:
             self._rows: _File | _Parts = _File(workdir.local / METRICS_FILE)
@@ -61,22 +65,32 @@ class MetricsLog:
 
 
 def read_rows(workdir: Folder) -> list[Row]:
-    return [row for content in _read_files(workdir).values() for _, row in _parse(content)]
+    contents = workdir.read_all(_file_names(workdir))
+    return [row for content in contents for _, row in reversed(list(_newest_first(content)))]
 
 
-def _read_files(workdir: Folder) -> dict[str, bytes]:
+def is_evaluated(workdir: Folder, step: int) -> bool:
+    """Looks no further back than that step."""
+    rows = (row for name in reversed(_file_names(workdir)) for _, row in _newest_first(workdir.read(name) or b""))
+    recent = itertools.takewhile(lambda row: row["step"] >= step, rows)
+    return any(row["step"] == step and "val_loss" in row for row in recent)
+
+
+def _file_names(workdir: Folder) -> list[str]:
     """A run that was copied between a disk and a bucket has both kinds, and the one that grows comes last."""
     parts, whole = workdir.names(METRICS_PARTS), [name for name in workdir.names(METRICS_FILE) if name == METRICS_FILE]
-    names = parts + whole if workdir.local else whole + parts
-    return dict(zip(names, workdir.read_all(names), strict=True))
+    return parts + whole if workdir.local else whole + parts
 
 
-def _parse(content: bytes) -> Iterator[tuple[bytes, Row]]:
-    """Each line with its row. A crash may cut or garble those after the last save, which a resume drops anyway."""
-    for line in content.splitlines(keepends=True):
+def _newest_first(content: bytes) -> Iterator[tuple[int, Row]]:
+    """Each row with its line's end. A crash may cut or garble those after the last save, which a resume drops anyway."""
+    end = len(content)
+    while end:
+        start = content.rfind(b"\n", 0, end - 1) + 1
         with contextlib.suppress(ValueError):
-            if line.endswith((b"}\n", b"}\r\n")):
-                yield line, json.loads(line)
+            if content.endswith((b"}\n", b"}\r\n"), start, end):
+                yield end, json.loads(content[start:end])
+        end = start
 
 
 def _framed(event: Event) -> bytes:
