@@ -1,12 +1,13 @@
 """Files that are too large to hold: read by ranges, and written as streams."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
 
 import tensorstore as ts
 
-from k3jax.errors import StorageError, UserError
-from k3jax.storage import CONTEXT, REQUEST_SECONDS, Folder
+from k3jax.storage import CONTEXT, TIMEOUT_SECONDS, Folder
 
 UPLOAD_BYTES = 2**25  # of one request
 INDEX_CACHE_BYTES = 2**28
@@ -19,42 +20,46 @@ class LargeFiles(Folder):
             return {path.name: path.stat().st_size for path in self.local.glob("*") if path.is_file()}
         return {name: size for name, (size, _) in self.objects("").items() if "/" not in name}
 
-    def read_ranges(self, ranges: Iterable[tuple[str, int, int | None]]) -> Iterator[bytes | None]:
-        """Concurrently, each given as (name, start, length). A length of None reaches the end."""
-        readings = [
-            self._store.read(name, byte_range=slice(start, None if length is None else start + length))
-            for name, start, length in ranges
-        ]
-        for reading in readings:
-            result = self.wait(reading, timeout=None)
-            yield result.value if result.state == "value" else None
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> Iterator[bytes | None]:
+        """Concurrently, each given as (name, start, length). None for one that is not all there."""
+        readings = [self._store.read(name, byte_range=slice(start, start + length)) for name, start, length in ranges]
+        for (_, _, length), reading in zip(ranges, readings, strict=True):
+            content = self.wait(reading, timeout=None).value
+            yield content if len(content) == length else None
 
     def write_stream(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
         """The file is durable once this returns. Unlike `write`, a failure can leave some of it."""
+        with self._explained():
+            file = self._create(name)
         try:
-            (self._write_to_disk if self.local else self._upload)(self / name, parts)
-        except (UserError, StorageError):
-            raise
-        except Exception as error:
-            raise self._explain(error, missing=False, denied=False) from error
+            for part in parts:
+                with self._explained():
+                    for start in range(0, len(part), UPLOAD_BYTES):  # gcsfs copies what it is given
+                        file.write(part[start : start + UPLOAD_BYTES])
+                del part  # before the next is made
+            with self._explained():
+                if self.local:
+                    file.flush()
+                    os.fsync(file.fileno())
+                file.close()
+        finally:
+            with contextlib.suppress(Exception):  # the first failure is the one to tell
+                file.close()
 
-    @staticmethod
-    def _write_to_disk(path: str, parts: Iterable[bytes | memoryview]) -> None:
-        with open(path, "xb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-
-    @staticmethod
-    def _upload(url: str, parts: Iterable[bytes | memoryview]) -> None:
+    def _create(self, name: str) -> BinaryIO:
+        if self.local:
+            return open(self / name, "xb")
         import gcsfs
 
-        client = gcsfs.GCSFileSystem(requests_timeout=4 * REQUEST_SECONDS, use_listings_cache=False)
-        with client.open(url, "wb", block_size=UPLOAD_BYTES) as file:
-            for part in parts:
-                for start in range(0, len(part), UPLOAD_BYTES):  # it copies what it is given
-                    file.write(part[start : start + UPLOAD_BYTES])
-                del part  # before the next is made
+        client = gcsfs.GCSFileSystem(requests_timeout=TIMEOUT_SECONDS, use_listings_cache=False)
+        return client.open(self / name, "wb", block_size=UPLOAD_BYTES)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # gcsfs raises nothing narrower
+            raise self._explain(error, missing=False, denied=False) from None
 
 
 class Database(LargeFiles):

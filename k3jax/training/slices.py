@@ -5,6 +5,7 @@ is a range of bytes in each. Smaller chunks would do too, but would multiply the
 """
 
 import collections
+import contextlib
 import itertools
 import json
 import math
@@ -16,7 +17,7 @@ import numpy as np
 
 from k3jax.errors import StorageError
 from k3jax.large_files import Database
-from k3jax.storage import Folder
+from k3jax.storage import Folder, brief
 from k3jax.training.checkpoints import DamagedError, is_outage, read_checksums
 from k3jax.training.workdir import CHECKPOINTS
 
@@ -58,7 +59,11 @@ class Slices:
 
         remaining = pieces()
         while batch := list(itertools.islice(remaining, max(PIECE_BYTES // (step * row_bytes), 1))):
-            for (region, _), content in zip(batch, self._fetch([span for _, span in batch]), strict=True):
+            with self._noticing_damage():
+                contents = list(self._database.read_ranges([span for _, span in batch]))
+            for (region, _), content in zip(batch, contents, strict=True):
+                if content is None:
+                    raise self._damaged(f"a part of {name} is missing")
                 values = np.frombuffer(content, WORD).reshape(-1, *inner[1:])
                 self._count(name, values)
                 yield region, values
@@ -69,22 +74,24 @@ class Slices:
             self._sums[name] += total
             self._unread[name] -= values.size
             if not self._unread[name] and self._sums[name] % 2**32 != self._expected.get(name):
-                raise DamagedError(f"{self._path} is damaged ({name} has other values than were saved)")
+                raise self._damaged(f"{name} has other values than were saved")
 
     def _chunk_shape(self, name: str) -> tuple[int, ...]:
+        with self._noticing_damage():
+            content = self._database.read(f"{name}/zarr.json")
         try:
-            [content] = self._fetch([(f"{name}/zarr.json", 0, None)])
-            return tuple(json.loads(content)["chunk_grid"]["configuration"]["chunk_shape"])
-        except (KeyError, json.JSONDecodeError, UnicodeDecodeError):
-            raise DamagedError(f"{self._path} is damaged (the metadata of {name} cannot be parsed)") from None
+            return tuple(json.loads(content or b"")["chunk_grid"]["configuration"]["chunk_shape"])
+        except (KeyError, ValueError):
+            raise self._damaged(f"the metadata of {name} is missing or cannot be parsed") from None
 
-    def _fetch(self, ranges: list[tuple[str, int, int | None]]) -> list[bytes]:
+    @contextlib.contextmanager
+    def _noticing_damage(self) -> Iterator[None]:
         try:
-            contents = list(self._database.read_ranges(ranges))
+            yield
         except StorageError as error:
-            if error.__context__ and not is_outage(error.__context__):
-                raise DamagedError(f"{self._path} is damaged: {error}") from None
+            if (cause := error.__context__) and not is_outage(cause):
+                raise self._damaged(brief(cause)) from None
             raise
-        if None in contents:
-            raise DamagedError(f"{self._path} is damaged (it lacks {ranges[contents.index(None)][0]})")
-        return contents  # type: ignore[return-value]
+
+    def _damaged(self, how: str) -> DamagedError:
+        return DamagedError(f"{self._path} is damaged ({how})")

@@ -1,0 +1,456 @@
+"""Weights in and out. Files are checked with the safetensors library, against the golden ones."""
+
+import collections
+import dataclasses
+import functools
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import tiny_run
+import tokenizers
+from helpers import assert_close, random_arrays
+from running import checkpoint, environment, metrics, snapshot, train
+from safetensors.numpy import load_file, save_file
+
+import k3jax
+from k3jax.config import PRESETS, Compute, Start
+from k3jax.convert import convert, main
+from k3jax.errors import UserError
+from k3jax.hf import mxfp4, reading, writing
+from k3jax.hf.config import make_config, read_config, with_experts
+from k3jax.hf.shards import INDEX_FILE
+from k3jax.model.blueprint import Blueprint
+from k3jax.parallel.mesh import Degrees, make_mesh
+from k3jax.pretrained import read_weights, stored_blueprint
+from k3jax.sources import find_weights
+from k3jax.storage import Folder
+from k3jax.tokenizers import Bytes, load_tokenizer
+from k3jax.train import parse_command
+from k3jax.training import checkpoints, slices
+from k3jax.training.starting import check_weights, first_weights
+from k3jax.training.state import Setup, TrainState
+from k3jax.training.workdir import Run, write_run
+
+DATA = Path(__file__).parent / "data"
+GOLDEN = {"bfloat16": DATA / "golden", "mxfp4": DATA / "golden/mxfp4"}
+MODEL = find_weights(str(GOLDEN["mxfp4"])).model
+SHARD = "model-00002-of-000003.safetensors"
+LAYER = "language_model.model.layers.5"
+EXPERT = f"{LAYER}.block_sparse_moe.experts.3.w2.weight"
+CONVERT = [sys.executable, "-m", "k3jax.convert"]
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that these tensors come in several, as large ones do."""
+    monkeypatch.setattr(reading, "BAND_VALUES", 1500)
+    monkeypatch.setattr(slices, "PIECE_BYTES", 2500)
+
+
+@pytest.fixture
+def release(tmp_path):
+    return shutil.copytree(GOLDEN["mxfp4"], tmp_path / "release")
+
+
+@functools.cache
+def setup_of(model, mtp_weight=0.0):
+    mesh = make_mesh(Degrees(replica=2, fsdp=2, expert=2), jax.devices())
+    return Setup(Blueprint(model, Compute(), mtp_weight), tiny_run.config.optimizer, mesh, "none")
+
+
+def abstract_weights(setup):
+    return checkpoints.to_items(setup.abstract_state)["model"]
+
+
+def arrays_of(folder):
+    source, sharding = find_weights(str(folder)), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    variables = stored_blueprint(source).variables
+    abstract = {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding) for name, v in variables.items()}
+    return jax.device_get(read_weights(source, abstract))
+
+
+def tensors_of(folder):
+    return {name: x for file in Path(folder).glob("model*.safetensors") for name, x in load_file(file).items()}
+
+
+def unpack(packed, scales):
+    codes = np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+    return codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64) * np.repeat(2.0 ** (scales - 127.0), 32, axis=1)
+
+
+def assert_like_golden(folder, experts):
+    """A value has several spellings in MXFP4, so those are compared unpacked."""
+    written, golden = tensors_of(folder), tensors_of(GOLDEN[experts])
+    assert {n: (x.dtype, x.shape) for n, x in written.items()} == {n: (x.dtype, x.shape) for n, x in golden.items()}
+    for name in golden:
+        if name.endswith("_packed"):
+            values = (unpack(tensors[name], tensors[name[:-6] + "scale"]) for tensors in (written, golden))
+            np.testing.assert_array_equal(*values, name)
+        elif not name.endswith("_scale"):
+            assert written[name].tobytes() == golden[name].tobytes(), name
+    index = json.loads((folder / INDEX_FILE).read_text())
+    assert index["weight_map"] == {name: file.name for file in folder.glob("*.safetensors") for name in load_file(file)}
+    assert index["metadata"]["total_size"] == sum(x.nbytes for x in written.values())
+    settings = json.loads((folder / "config.json").read_text())
+    assert ("quantization_config" in settings["text_config"]) == (experts == "mxfp4")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Saved from 8 devices, with multi-token prediction: step 1 is random, and step 2 has the golden weights."""
+    folder, setup = tmp_path_factory.mktemp("run"), setup_of(MODEL, 0.3)
+    record = Run(dataclasses.replace(tiny_run.config, model=MODEL, mtp_weight=0.3), "")
+    write_run(Folder(folder), record)
+    abstract = abstract_weights(setup)
+    random = jax.device_put(random_arrays(setup.blueprint), {name: like.sharding for name, like in abstract.items()})
+    golden = random | read_weights(find_weights(str(GOLDEN["mxfp4"])), abstract)
+    for step, arrays in enumerate([random, golden], start=1):
+        state = TrainState(arrays, {}, collections.namedtuple("Optimizer", "count")(arrays["final_norm.gain"]))
+        checkpoints.start_saving(Folder(folder), step, state, record.to_json(), 600).result()
+    return folder
+
+
+def test_both_precisions_give_the_golden_logits():
+    np.testing.assert_equal(arrays_of(GOLDEN["mxfp4"]), arrays_of(GOLDEN["bfloat16"]))
+    expected = load_file(DATA / "golden/expected.safetensors")
+    assert_close(k3jax.load(GOLDEN["mxfp4"])(expected["text.input_ids"]), expected["text.logits"], 1e-4)
+
+
+@pytest.mark.parametrize("experts", GOLDEN)
+def test_import_then_export_returns_the_same_values(run, tmp_path, experts):
+    said = convert([str(run), str(tmp_path), f"--experts={experts}", "--shard_gb=3e-4"])
+    assert "step 2 of" in said
+    assert "multi-token prediction" in said
+    assert_like_golden(tmp_path, experts)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert find_weights(str(tmp_path)).model == MODEL
+    written, golden = (json.loads((folder / "config.json").read_text()) for folder in (tmp_path, GOLDEN["bfloat16"]))
+    for section in ("text_config", "vision_config"):
+        differing = {name for name, value in golden[section].items() if written[section].get(name) != value}
+        assert differing <= {"bos_token_id", "eos_token_id", "pad_token_id"}
+
+
+@pytest.mark.parametrize(("source", "experts"), [("mxfp4", "bfloat16"), ("bfloat16", "mxfp4")])
+def test_a_release_changes_precision_and_none_of_its_code_runs(tmp_path, source, experts):
+    folder = tmp_path / "links"  # as in Hugging Face's cache
+    folder.mkdir()
+    for file in GOLDEN[source].glob("model*"):
+        (folder / file.name).symlink_to(file)
+    settings = json.loads((GOLDEN[source] / "config.json").read_text()) | {"auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    k3jax.load(folder)
+    convert([str(folder), str(tmp_path / "new/out"), f"--experts={experts}"])
+    assert_like_golden(tmp_path / "new/out", experts)
+    assert json.loads((tmp_path / "new/out/config.json").read_text())["auto_map"] == settings["auto_map"]
+    assert (tmp_path / "new/out/own.py").exists()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_k3_is_written_as_it_was_released():
+    tensors = writing.plan_tensors(Blueprint(PRESETS["k3"].model, Compute(), mtp_weight=0.3), as_mxfp4=True)
+    counts = collections.Counter(
+        (re.sub(r"(layers|blocks)\.\d+", r"\1.{i}", re.sub(r"experts\.\d+", "experts.{e}", name)), spec)
+        for tensor in tensors
+        for name, spec in tensor.specs.items()
+    )
+    rows = [f"{name}\t{n}\t{'x'.join(map(str, spec.shape))}\t{spec.dtype}" for (name, spec), n in counts.items()]
+    assert sorted(rows) == sorted((DATA / "released_tensors.tsv").read_text().splitlines()[1:])
+    assert sum(tensor.size for tensor in tensors) == 1_560_860_324_864
+
+
+def test_weights_bring_their_preset(run, tmp_path):
+    def config_from(weights):
+        return parse_command(["--config=8k_stage.py", f"--workdir={tmp_path}/new", f"--start.weights={weights}"])[0]
+
+    def config_of(model):
+        (tmp_path / "config.json").write_text(json.dumps(with_experts(make_config(model, 0), mxfp4=True)))
+        return config_from(tmp_path)
+
+    k3, medium = PRESETS["k3"], PRESETS["medium"]
+    config = config_of(k3.model)
+    assert (config.preset, config.model, config.budget) == ("k3", k3.model, k3.budget)
+    assert config.optimizer.peak_lr == k3.peak_lr
+    other = dataclasses.replace(medium.model, layers=30, vocab_size=1000)
+    config = config_of(dataclasses.replace(other, vision=None))
+    assert (config.preset, config.model, config.budget) == (None, other, medium.budget)
+    config = config_from(run / "checkpoints/1")
+    assert (config.model, config.budget) == (MODEL, tiny_run.config.budget)
+
+
+def test_mxfp4_rounds_to_the_nearest_code_and_keeps_what_it_decoded():
+    rng = np.random.default_rng(0)
+    values = (rng.normal(size=(50, 96)) * 10.0 ** rng.uniform(-20, 20, (50, 1))).astype(np.float32)
+    values[0], values[1] = 0, np.tile(np.arange(-8, 24) / 4, 3)  # every tie
+    packed, scales = mxfp4.encode(values)
+    scale = np.repeat(2.0 ** (scales - 127.0), 32, axis=1)
+    nearest = np.clip(values / scale, -6, 6).astype(ml_dtypes.float4_e2m1fn).astype(np.float64) * scale
+    np.testing.assert_array_equal(unpack(packed, scales), nearest)
+    largest = np.abs(values / scale)[1:].reshape(-1, 32).max(axis=1)
+    assert 3.5 <= largest.min() <= largest.max() < 7
+
+    packed = rng.integers(256, size=(400, 48), dtype=np.uint8) & rng.integers(256, size=(400, 1), dtype=np.uint8)
+    scales = rng.integers(253, size=(400, 3), dtype=np.uint8)
+    np.testing.assert_array_equal(decoded := mxfp4.decode(packed, scales), unpack(packed, scales))
+    np.testing.assert_array_equal(unpack(*mxfp4.encode(decoded)), decoded)
+
+
+@pytest.mark.parametrize("kind", ["release", "run"])
+def test_weights_come_in_any_sharding_and_type(run, kind):
+    mesh, rng, expected = jax.make_mesh((2, 2), ("x", "y")), np.random.default_rng(0), arrays_of(GOLDEN["bfloat16"])
+
+    def like(array):
+        spec = [None] * array.ndim
+        for axis, name in zip(rng.permutation(np.flatnonzero(np.remainder(array.shape, 2) == 0)), "xy", strict=False):
+            spec[axis] = name
+        dtype = ml_dtypes.bfloat16 if array.ndim > 3 else np.float32
+        return jax.ShapeDtypeStruct(array.shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    abstract = {name: like(x) for name, x in expected.items() if kind == "release" or name.startswith("stacks.2")}
+    arrays = read_weights(find_weights(str(run if kind == "run" else GOLDEN["mxfp4"])), abstract)
+    assert arrays.keys() == abstract.keys()
+    for name, array in arrays.items():
+        assert array.dtype == abstract[name].dtype
+        assert array.sharding.is_equivalent_to(abstract[name].sharding, array.ndim)
+        np.testing.assert_array_equal(array, expected[name].astype(array.dtype), name)
+
+
+def test_each_host_reads_only_its_part_of_a_bucket(home, gcs):
+    for file in GOLDEN["mxfp4"].iterdir():
+        gcs.put(f"release/{file.name}", file.read_bytes())
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"K3JAX_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}", "K3JAX_HOSTS": "2"}
+    variables = environment(home, JAX_NUM_CPU_DEVICES="2", **meeting, **gcs.variables)
+    command = [sys.executable, Path(__file__).parent / "importing_hosts.py", "gs://bucket/release", GOLDEN["bfloat16"]]
+    hosts = [subprocess.Popen(command, env=variables | {"K3JAX_HOST": n}, stdout=subprocess.PIPE) for n in "01"]
+    try:
+        read = [int(host.communicate(timeout=600)[0].split()[-1]) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    total = sum(tensor.nbytes for tensor in tensors_of(GOLDEN["mxfp4"]).values())
+    assert sum(read) >= total
+    assert max(read) < 0.55 * total  # both need all vectors
+
+
+def test_a_run_goes_from_bucket_to_bucket(whole, gcs, tmp_path):
+    for file in [whole / "run.json", *filter(Path.is_file, (whole / "checkpoints/12").rglob("*"))]:
+        gcs.put(f"run/{file.relative_to(whole)}", file.read_bytes())
+    command = [*CONVERT, "gs://bucket/run", "gs://bucket/out"]
+    subprocess.run(command, env=os.environ | gcs.variables, check=True)
+    convert([str(whole), str(tmp_path / "local")])
+    contents = (
+        {f.name: f.read_bytes() for f in folder.iterdir()}
+        for folder in (gcs.download("out", tmp_path / "remote"), tmp_path / "local")
+    )
+    assert next(contents) == next(contents)
+
+
+def test_a_text_only_run_is_served_with_its_biases_and_tokenizer(whole, tmp_path):
+    convert([str(whole), str(tmp_path)])
+    assert "vision_config" not in json.loads((tmp_path / "config.json").read_text())
+    saved, exported = checkpoint(whole)["model"], arrays_of(tmp_path)
+    assert saved.keys() == exported.keys()
+    for name, array in saved.items():
+        is_exact = name.endswith(("bias", "taps", "log_decay_rate", "out_norm.gain"))
+        np.testing.assert_array_equal(exported[name], array if is_exact else array.astype(ml_dtypes.bfloat16), name)
+    assert all(array.any() for name, array in saved.items() if name.endswith("ffn.bias"))
+
+    text, tokenizer = (
+        "def é(中):\n\t<0x41> 🙂",
+        tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).compile(),
+    )
+    assert tokenizer.encode(text).ids == list(text.encode())
+    assert tokenizer.decode(list(text.encode())) == text
+    ours = load_tokenizer(str(tmp_path))
+    assert (ours.end_of_document, ours.media, ours.reserved) == (256, Bytes().media, Bytes().reserved)
+
+
+def test_a_run_continues_from_imported_weights_with_their_loss(home, whole, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "FLOAT32_ENDINGS", "")  # all, so that no rounding hides a small fault
+    convert([f"{whole}/checkpoints/7", str(tmp_path / "out")])
+    train(home, tmp_path / "run", f"--start.weights={tmp_path}/out", "--start.stage=long", "--stop_after_steps=8")
+    assert metrics(tmp_path / "run") == [row for row in metrics(whole) if row["step"] == 8]
+
+
+def test_a_part_that_one_side_lacks_starts_afresh_or_is_left_out(run, whole, tmp_path, capsys):
+    def start(weights, model, mtp_weight):
+        config = dataclasses.replace(
+            tiny_run.config, model=model, mtp_weight=mtp_weight, start=Start(weights=str(weights))
+        )
+        arrays = first_weights(setup_of(model, mtp_weight), check_weights(config), seed=0)
+        assert arrays.keys() == abstract_weights(setup_of(model, mtp_weight)).keys()
+        return jax.device_get(arrays), capsys.readouterr()
+
+    text_only = {name: x for name, x in arrays_of(GOLDEN["mxfp4"]).items() if not name.startswith("vision.")}
+    for weights in (GOLDEN["mxfp4"], run):
+        arrays, said = start(weights, dataclasses.replace(MODEL, vision=None, residual_block=3), 0.0)
+        np.testing.assert_equal(arrays, text_only)
+        assert "This run has no vision tower" in said.out
+        assert ("This run has no multi-token prediction" in said.out) == (weights == run)
+        assert "model.residual_block is 4" in said.err
+
+    convert([str(whole), str(tmp_path)])
+    arrays, said = start(tmp_path, dataclasses.replace(find_weights(str(whole)).model, vision=MODEL.vision), 0.3)
+    assert "has no vision tower, so this run's starts afresh" in said.out
+    assert "has no multi-token prediction, so this run's starts afresh" in said.out
+    np.testing.assert_equal({name: arrays[name] for name in arrays_of(tmp_path)}, arrays_of(tmp_path))
+    assert arrays["vision.embedding"].std() == pytest.approx(0.02, rel=0.05)
+    assert all(array.any() for name, array in arrays.items() if name.startswith("mtp.") and name.endswith("gain"))
+
+
+def test_first_weights_of_another_shape_are_named(run):
+    model = dataclasses.replace(MODEL, vision=dataclasses.replace(MODEL.vision, mlp_width=41))
+    for weights, message in [
+        (GOLDEN["mxfp4"], r"mlp.fc1.weight: .*\(24, 40\).*\(24, 41\)"),
+        (run, r"40, 24\).*41, 24\)"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            check_weights(dataclasses.replace(tiny_run.config, model=model, start=Start(weights=str(weights))))
+
+
+def edit_tensors(change):
+    def damage(folder):
+        for file in folder.glob("*.safetensors"):
+            if f"{EXPERT}_packed" in (tensors := load_file(file)):
+                change(tensors)
+                save_file(tensors, file)
+
+    return damage
+
+
+def edit_file(name, change):
+    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
+
+
+def replace_tensor(name, change):
+    return edit_tensors(lambda tensors: tensors.update({name: change(tensors[name])}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is named in .* but missing"),
+        (lambda folder: (folder / INDEX_FILE).unlink(), f"has neither model.safetensors nor {INDEX_FILE}"),
+        (lambda folder: (folder / "config.json").unlink(), "neither run.json nor config.json"),
+        (edit_file(SHARD, lambda content: content[:-1]), f"{SHARD} is damaged .*408623 bytes.* 408624"),
+        (edit_file(SHARD, lambda content: content[:100]), f"{SHARD} is damaged"),
+        (edit_file(SHARD, lambda content: b""), f"{SHARD} is damaged"),
+        (edit_file(SHARD, lambda content: content.replace(b'"shape"', b'"\xffhape"', 1)), f"{SHARD} is damaged"),
+        (edit_file(SHARD, lambda content: content.replace(b"[96,48]", b"[96,47]", 1)), "offsets of .* do not fit"),
+        (edit_file(SHARD, lambda content: b"version https://git-lfs"), f"{SHARD} is only a Git LFS pointer"),
+        (edit_file(INDEX_FILE, lambda content: content[:99]), f"{INDEX_FILE} is not JSON"),
+        (edit_file(INDEX_FILE, lambda content: content.replace(b'"model-', b'"../release/model-')), "but missing"),
+        (replace_tensor(f"{LAYER}.self_attn.A_log", lambda x: x + 1), "5.self_attn.A_log: .* other than zero"),
+        (replace_tensor(f"{LAYER}.self_attn.A_log", lambda x: x[:1]), r"A_log: .*\(1,\).*\(2,\)"),
+        (replace_tensor(f"{EXPERT}_scale", lambda x: x | 255), f"{EXPERT}: .* not finite"),
+        (replace_tensor(f"{EXPERT}_scale", np.float32), f"{EXPERT}_scale: .* F32, but it should be U8"),
+        (replace_tensor(f"{EXPERT}_scale", np.int8), f"{EXPERT}_scale: .* as I8"),
+        (replace_tensor(f"{EXPERT}_scale", np.ravel), rf"{EXPERT}_scale: .*\(64,\).*\(32, 2\)"),
+        (edit_tensors(lambda tensors: tensors.pop(f"{EXPERT}_scale")), rf"{EXPERT}_scale: .*no such weight.*\(32, 2\)"),
+        (edit_tensors(lambda tensors: tensors.update(more=np.zeros(3, "f4"))), r"more: .*\(3,\).*no such weight"),
+        (
+            edit_tensors(lambda tensors: tensors.update({"mm_projector.post_norm.weight": np.zeros(48, "f4")})),
+            "both in",
+        ),
+    ],
+)
+def test_a_damaged_release_is_named_and_leaves_nothing(release, tmp_path, capsys, damage, message):
+    damage(release)
+    assert main([str(release), str(tmp_path / "out")]) == 2
+    assert re.fullmatch(f"error: .*{message}.*\n", capsys.readouterr().err)
+    assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model_type", "llama"),
+        ("tie_word_embeddings", True),
+        ("text_config.hidden_size", "48"),
+        ("text_config.num_hidden_layers", 10**12),
+        ("text_config.num_experts_per_token", 8),
+        ("text_config.num_shared_experts", 0),
+        ("text_config.q_lora_rank", None),
+        ("text_config.num_key_value_heads", 1),
+        ("text_config.num_nextn_predict_layers", 1),
+        ("text_config.mla_use_output_gate", ...),
+        ("text_config.rope_scaling", {"factor": 2}),
+        ("text_config.linear_attn_config.full_attn_layers", [3, 8, 9]),
+        ("text_config.linear_attn_config.gate_lower_bound", None),
+        ("text_config.quantization_config.format", "nvfp4-pack-quantized"),
+        ("text_config.quantization_config.config_groups.group_0.weights.group_size", 16),
+        ("vision_config.qkv_hidden_size", 33),
+        ("vision_config.init_pos_emb_width", 6),
+        ("vision_config.activation_func", "gelu"),
+    ],
+)
+def test_an_option_that_we_lack_is_named(name, value):
+    settings, (*sections, field) = json.loads((GOLDEN["mxfp4"] / "config.json").read_text()), name.split(".")
+    section = functools.reduce(dict.get, sections, settings)
+    section.pop(field) if value is ... else section.update({field: value})
+    with pytest.raises(UserError, match=field):
+        read_config(json.dumps(settings).encode(), "config.json")
+
+
+def test_bad_destinations_and_flags_change_nothing(release, whole, tmp_path):
+    before = snapshot(tmp_path)
+    for arguments, message in [
+        ([release, release], "is not empty"),
+        ([release, release / SHARD], "is a file"),
+        ([release / SHARD, tmp_path / "out"], "is a file; name the folder"),
+        ([whole / "checkpoints/5", tmp_path / "out"], "is no complete checkpoint"),
+        ([whole, tmp_path / "out", "--experts=mxfp4"], r"latent_width to be a multiple of 32 \(got 14\)"),
+        ([release, tmp_path / "out", "--experts=int4"], "--experts"),
+        ([release, tmp_path / "out", "--shard_gb=nan"], "--shard_gb"),
+        ([release, ""], "DESTINATION is empty"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            convert(list(map(str, arguments)))
+    assert snapshot(tmp_path) == before
+
+
+def test_a_conversion_that_is_killed_never_passes_for_a_model(release, tmp_path, monkeypatch):
+    """The folder is looked at after each write, as a kill would leave it."""
+    out, seen = tmp_path / "out", []
+
+    def watched(write):
+        def write_and_look(folder, name, content):
+            write(folder, name, content)
+            seen.append(name)
+            if name != "unfinished.txt":
+                assert (out / "config.json").exists() == (name == "config.json")
+                for arguments in ([out, tmp_path / "other"], [release, out]):
+                    with pytest.raises(UserError, match="still running or was killed"):
+                        convert(list(map(str, arguments)))
+
+        return write_and_look
+
+    for method in ("write", "write_stream"):
+        monkeypatch.setattr(writing.LargeFiles, method, watched(getattr(writing.LargeFiles, method)))
+    convert([str(release), str(out), "--shard_gb=1e-3"])
+    assert seen[2:] == [INDEX_FILE, "config.json", "unfinished.txt"]
+    assert_like_golden(out, "bfloat16")
+
+
+@pytest.mark.parametrize("how", ["flipped", "cut", "deleted"])
+def test_a_damaged_checkpoint_is_never_exported(whole, tmp_path, capsys, how):
+    copy = shutil.copytree(whole, tmp_path / "run")
+    file = max(filter(Path.is_file, (copy / "checkpoints/12/model").rglob("*")), key=lambda file: file.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.unlink() if how == "deleted" else file.write_bytes(content if how == "flipped" else content[:1000])
+    with pytest.raises(UserError, match="checkpoints/12 is damaged"):
+        convert([f"{copy}/checkpoints/12", str(tmp_path / "out")])
+    assert "step 10 of" in convert([str(copy), str(tmp_path / "out")])
+    assert "falling back to step 10" in capsys.readouterr().err
