@@ -112,8 +112,15 @@ def _name(path: tuple[Any, ...]) -> str:
 @jax.jit
 def _inspect(items: Items) -> tuple[Items, Array]:
     """Each array's bits summed modulo 2^32, which no mesh changes, and whether all are finite."""
-    checksums = jax.tree.map(lambda array: lax.bitcast_convert_type(array, jnp.uint32).sum(dtype=jnp.uint32), items)
-    return checksums, jnp.stack([jnp.isfinite(array).all() for array in jax.tree.leaves(items)]).all()
+
+    def inspect(array: Array) -> tuple[Array, Array]:
+        # As one reduction of pairs: for two plain ones, a CPU would first copy the whole state.
+        pairs, neutral = (lax.bitcast_convert_type(array, jnp.uint32), jnp.isfinite(array)), (jnp.uint32(0), True)
+        return lax.reduce(pairs, neutral, lambda a, b: (a[0] + b[0], a[1] & b[1]), range(array.ndim))
+
+    arrays, structure = jax.tree.flatten(items)
+    checksums, finite = zip(*map(inspect, arrays), strict=True)
+    return structure.unflatten(checksums), jnp.stack(finite).all()
 
 
 def _batches(wanted: Mapping[str, Any]) -> Iterator[list[str]]:
