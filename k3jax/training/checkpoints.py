@@ -120,7 +120,7 @@ def _inspect(items: Items) -> tuple[Items, Array]:
 
     arrays, structure = jax.tree.flatten(items)
     checksums, finite = zip(*map(inspect, arrays), strict=True)
-    return structure.unflatten(checksums), jnp.stack(finite).all()
+    return jax.tree.unflatten(structure, checksums), jnp.stack(finite).all()
 
 
 def _batches(wanted: Mapping[str, Any]) -> Iterator[list[str]]:
