@@ -1,24 +1,18 @@
 """Writes weights in Moonshot's Hugging Face layout, a tensor at a time, without loading the model."""
 
-import argparse
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 import humanize
 
-from k3jax.errors import CRASHED, UserError
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see --help")
+from k3jax.config.flags import CommandParser
+from k3jax.errors import run_command
 
 
 def convert(arguments: Sequence[str]) -> str:
-    parser = _Parser("python -m k3jax.convert", description=__doc__, allow_abbrev=False)
+    parser = CommandParser("convert", __doc__)
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a run, RUN/checkpoints/STEP, or a folder in the Hugging Face layout")
     add("destination", metavar="DESTINATION", help="a new or empty folder; either may be gs://BUCKET/FOLDER")
@@ -47,14 +41,7 @@ def convert(arguments: Sequence[str]) -> str:
 
 def main(arguments: Sequence[str]) -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"  # leave this machine's accelerators to whoever is using them
-    try:
-        print(convert(arguments))
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return UserError.status if isinstance(error, UserError | PermissionError) else CRASHED
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
+    return run_command(lambda arguments: print(convert(arguments)), arguments)
 
 
 if __name__ == "__main__":

@@ -35,17 +35,14 @@ def export(source: WeightSource, destination: str, as_mxfp4: bool, shard_bytes: 
 
 
 def _export_step(source: WeightSource, step: int, folder: LargeFiles, shards: Shards, as_mxfp4: bool) -> None:
-    workdir = Folder(source.folder)
-    slices, tokenizer = (
-        Slices(workdir, step, stored_blueprint(source).variables),
-        saved_tokenizer(str(workdir)) or Bytes(),
-    )
+    slices = Slices(Folder(source.folder), step, stored_blueprint(source).variables)
 
     def fill(tensor: Tensor, matrix: np.ndarray) -> None:
         for ours, where, _, form in tensor.places:
             for region, values in slices.read(ours, where):
                 matrix[form.locate(region)] = form.by_rows(values)
 
+    tokenizer = saved_tokenizer(source.folder) or Bytes()
     settings = with_experts(make_config(source.model, tokenizer.end_of_document), as_mxfp4)
     write_folder(folder, shards, fill, settings, tokenizer.files or byte_tokenizer_files())
 

@@ -22,7 +22,7 @@ class LargeFiles(Folder):
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> Iterator[bytes | None]:
         """Concurrently, each given as (name, start, length). None for one that is not all there."""
-        readings = [self._store.read(name, byte_range=slice(start, start + length)) for name, start, length in ranges]
+        readings = [self.start_read(name, start, start + length) for name, start, length in ranges]
         for (_, _, length), reading in zip(ranges, readings, strict=True):
             content = self.wait(reading, timeout=None).value
             yield content if len(content) == length else None
@@ -68,5 +68,5 @@ class Database(LargeFiles):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         context = ts.Context(CONTEXT | {"cache_pool": {"total_bytes_limit": INDEX_CACHE_BYTES}})
-        spec = {"driver": "ocdbt", "base": self._store.spec().to_json()}
+        spec = {"driver": "ocdbt", "base": self._spec}
         self._store = self.wait(ts.KvStore.open(spec, context=context))

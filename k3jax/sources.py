@@ -1,6 +1,7 @@
 """Finds the weights that a name stands for: a run, one of its checkpoints, or a folder in the released layout."""
 
 import math
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,10 +32,10 @@ def find_weights(name: str) -> WeightSource:
             raise UserError(f"{folder} holds a conversion that is still running or was killed")
         if (content := folder.read(CONFIG_FILE)) is not None:
             return WeightSource(str(folder), read_config(content, folder / CONFIG_FILE))
-        if not f"{str(folder).rpartition('/')[0]}/".endswith(f"/{CHECKPOINTS}"):
+        if not re.search(rf"(^|/){CHECKPOINTS}\d+/*$", name):
             folder.names(RUN_FILE)  # tells of a missing bucket
             raise UserError(f"{folder} holds no run and no model: it has neither {RUN_FILE} nor {CONFIG_FILE}")
-    workdir, run, steps = find_saved(str(folder))
+    workdir, run, steps = find_saved(name)
     return WeightSource(workdir, run.config.model, run, steps)
 
 

@@ -27,7 +27,7 @@ def parse_command(arguments: Sequence[str]) -> tuple[Config, Request]:
     parser = ConfigParser("train", __doc__)
     add = parser.add_argument
     add("--workdir", metavar="DIR", help="where the run's checkpoints and metrics go: a folder, or gs://BUCKET/FOLDER")
-    add("--data", dest="data.paths", metavar="PATH", nargs="+", action="extend", help="text files, folders or globs")
+    parser.add_data_flag()
     add("--stop_after_steps", metavar="N", type=_step, help="save and exit when the run reaches step N")
     add("--go_back_to", metavar="STEP", type=_step, help="once: continue from this checkpoint, and delete later ones")
     add("--skip_steps", metavar="FIRST-LAST", type=_steps, action="append", help="leave out these steps' batches")

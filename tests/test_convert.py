@@ -1,5 +1,6 @@
 """Weights in and out. Files are checked with the safetensors library, against the golden ones."""
 
+import base64
 import collections
 import dataclasses
 import functools
@@ -34,12 +35,12 @@ from k3jax.parallel.mesh import Degrees, make_mesh
 from k3jax.pretrained import read_weights, stored_blueprint
 from k3jax.sources import find_weights
 from k3jax.storage import Folder
-from k3jax.tokenizers import Bytes, load_tokenizer
+from k3jax.tokenizers import Bytes, load_tokenizer, store_tokenizer
 from k3jax.train import parse_command
 from k3jax.training import checkpoints, slices
 from k3jax.training.starting import check_weights, first_weights
 from k3jax.training.state import Setup, TrainState
-from k3jax.training.workdir import Run, write_run
+from k3jax.training.workdir import Run, read_run, write_run
 
 DATA = Path(__file__).parent / "data"
 GOLDEN = {"bfloat16": DATA / "golden", "mxfp4": DATA / "golden/mxfp4"}
@@ -47,7 +48,6 @@ MODEL = find_weights(str(GOLDEN["mxfp4"])).model
 SHARD = "model-00002-of-000003.safetensors"
 LAYER = "language_model.model.layers.5"
 EXPERT = f"{LAYER}.block_sparse_moe.experts.3.w2.weight"
-CONVERT = [sys.executable, "-m", "k3jax.convert"]
 
 
 @pytest.fixture(autouse=True)
@@ -180,12 +180,13 @@ def test_weights_bring_their_preset(run, tmp_path):
     k3, medium = PRESETS["k3"], PRESETS["medium"]
     config = config_of(k3.model)
     assert (config.preset, config.model, config.budget) == ("k3", k3.model, k3.budget)
-    assert config.optimizer.peak_lr == k3.peak_lr
+    assert (config.optimizer.peak_lr, config.mtp_weight) == (k3.peak_lr, 0.3)
     other = dataclasses.replace(medium.model, layers=30, vocab_size=1000)
     config = config_of(dataclasses.replace(other, vision=None))
     assert (config.preset, config.model, config.budget) == (None, other, medium.budget)
     config = config_from(run / "checkpoints/1")
     assert (config.model, config.budget) == (MODEL, tiny_run.config.budget)
+    assert config.mtp_weight == 0.3
 
 
 def test_mxfp4_rounds_to_the_nearest_code_and_keeps_what_it_decoded():
@@ -243,17 +244,21 @@ def test_each_host_reads_only_its_part_of_a_bucket(home, gcs):
     assert max(read) < 0.55 * total  # both need all vectors
 
 
-def test_a_run_goes_from_bucket_to_bucket(whole, gcs, tmp_path):
-    for file in [whole / "run.json", *filter(Path.is_file, (whole / "checkpoints/12").rglob("*"))]:
-        gcs.put(f"run/{file.relative_to(whole)}", file.read_bytes())
-    command = [*CONVERT, "gs://bucket/run", "gs://bucket/out"]
-    subprocess.run(command, env=os.environ | gcs.variables, check=True)
-    convert([str(whole), str(tmp_path / "local")])
-    contents = (
-        {f.name: f.read_bytes() for f in folder.iterdir()}
-        for folder in (gcs.download("out", tmp_path / "remote"), tmp_path / "local")
+def test_a_run_goes_from_bucket_to_bucket_and_a_failed_upload_leaves_nothing(run, gcs, tmp_path):
+    for file in filter(Path.is_file, run.rglob("*")):
+        gcs.put(f"run/{file.relative_to(run)}", file.read_bytes())
+    gcs.fault = lambda method, name: 403 if name == f"refused/{INDEX_FILE}" and method == "POST" else None
+    code = (
+        "from k3jax import convert, large_files; large_files.UPLOAD_BYTES = 2**18; "  # several requests a shard
+        "print([convert.main(['gs://bucket/run', f'gs://bucket/{name}']) for name in ('out', 'out', 'refused')])"
     )
-    assert next(contents) == next(contents)
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | gcs.variables, capture_output=True, text=True
+    )
+    assert result.stdout.endswith("[0, 2, 1]\n"), result.stderr
+    assert "gs://bucket/out is not empty" in result.stderr
+    assert not gcs.names("refused")
+    assert_like_golden(gcs.download("out", tmp_path), "bfloat16")
 
 
 def test_a_text_only_run_is_served_with_its_biases_and_tokenizer(whole, tmp_path):
@@ -272,8 +277,17 @@ def test_a_text_only_run_is_served_with_its_biases_and_tokenizer(whole, tmp_path
     )
     assert tokenizer.encode(text).ids == list(text.encode())
     assert tokenizer.decode(list(text.encode())) == text
-    ours = load_tokenizer(str(tmp_path))
-    assert (ours.end_of_document, ours.media, ours.reserved) == (256, Bytes().media, Bytes().reserved)
+    assert isinstance(load_tokenizer(str(tmp_path)), Bytes)
+
+
+def test_a_run_s_tokenizer_goes_with_it(run, tmp_path):
+    ranks = tmp_path / "tiktoken.model"
+    ranks.write_text("".join(f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256)))
+    copy = Folder(shutil.copytree(run, tmp_path / "run"))
+    write_run(copy, dataclasses.replace(read_run(copy), tokenizer=store_tokenizer(copy, load_tokenizer(str(ranks)))))
+    convert([str(copy), str(tmp_path / "out")])
+    assert (tmp_path / "out/tiktoken.model").read_bytes() == ranks.read_bytes()
+    assert json.loads((tmp_path / "out/config.json").read_text())["eos_token_id"] == 257
 
 
 def test_a_run_continues_from_imported_weights_with_their_loss(home, whole, tmp_path, monkeypatch):
@@ -281,6 +295,8 @@ def test_a_run_continues_from_imported_weights_with_their_loss(home, whole, tmp_
     convert([f"{whole}/checkpoints/7", str(tmp_path / "out")])
     train(home, tmp_path / "run", f"--start.weights={tmp_path}/out", "--start.stage=long", "--stop_after_steps=8")
     assert metrics(tmp_path / "run") == [row for row in metrics(whole) if row["step"] == 8]
+    tokens = [list(b"1 and 1 make 2.")]
+    np.testing.assert_array_equal(k3jax.load(tmp_path / "out")(tokens), k3jax.load(whole / "checkpoints/7")(tokens))
 
 
 def test_a_part_that_one_side_lacks_starts_afresh_or_is_left_out(run, whole, tmp_path, capsys):
