@@ -2,21 +2,31 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from k3jax.config import Compute, ModelConfig
+from k3jax.model.chunk import Chunk
 from k3jax.model.layers import RMSNorm, project
 from k3jax.parallel.context import with_halo
 from k3jax.parallel.context_kda import kda_across_shards
 from k3jax.weights import Initializer, Role, vector
 from pallas_kernels.kda import kda
+from pallas_kernels.kda.gates import NO_DECAY_LOGIT
 
 TAPS = 4
+
+
+class KDAMemory(NamedTuple):
+    """All that the layer keeps of a text, however long."""
+
+    state: Float[Array, "B H K K"]  # float32
+    tails: Float[Array, "B H 3 taps-1 K"]  # the last inputs to the convolutions of q, k and v
 
 
 class ConvolvedProjection(nnx.Module):
@@ -28,12 +38,21 @@ class ConvolvedProjection(nnx.Module):
         self.taps = init.uniform(Role.TABLE, -(TAPS**-0.5), TAPS**-0.5, taps=TAPS, heads=heads, channels=channels)
 
     def __call__(self, x: Float[Array, "B T D"], position: Int[Array, "B T"]) -> Float[Array, "B T H K"]:
-        padded = with_halo(project(x, self.projection), TAPS - 1)
+        return self._convolve(with_halo(project(x, self.projection), TAPS - 1), position)
+
+    def resume(
+        self, x: Float[Array, "B T D"], tail: Float[Array, "B H taps-1 K"], chunk: Chunk
+    ) -> tuple[Float[Array, "B T H K"], Float[Array, "B H taps-1 K"]]:
+        padded = jnp.concatenate([tail.swapaxes(1, 2), project(x, self.projection)], axis=1)
+        new_tail = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, TAPS - 1))(padded, chunk.counts)
+        return self._convolve(padded, chunk.positions), new_tail.swapaxes(1, 2)
+
+    def _convolve(self, padded: Array, position: Array) -> Array:
         total = jnp.zeros((), jnp.float32)
         for tap, weights in enumerate(self.taps[...].astype(jnp.float32)):
             in_document = position[:, :, None, None] >= TAPS - 1 - tap
-            total += weights * jnp.where(in_document, padded[:, tap : tap + x.shape[1]], 0)
-        return jax.nn.silu(total).astype(x.dtype)
+            total += weights * jnp.where(in_document, padded[:, tap : tap + position.shape[1]], 0)
+        return jax.nn.silu(total).astype(padded.dtype)
 
 
 class KDA(nnx.Module):
@@ -57,11 +76,32 @@ class KDA(nnx.Module):
     def __call__(self, x: Float[Array, "B T D"], starts: Int[Array, "B T"], compute: Compute) -> Float[Array, "B T D"]:
         position = jnp.arange(x.shape[1]) - starts
         q, k, v = self.q(x, position), self.k(x, position), self.v(x, position)
-        beta = jax.nn.sigmoid(project(x, self.beta, jnp.float32))
-        decay = project(project(x, self.decay_down), self.decay_up, jnp.float32) + self.decay_bias[...]
-        decay_logits = decay.reshape(k.shape) * jnp.exp(self.log_decay_rate[...])[:, None]
+        inputs = q, k, v, *self._gates(x)
         kernel = functools.partial(kda, backend=compute.kda_backend, interpret=compute.interpret, activate=True)
         with jax.named_scope("kda_core"):
-            out = kda_across_shards(kernel, (q, k, v, decay_logits, beta), starts)
+            out = kda_across_shards(kernel, inputs, starts)
+        return self._output(x, out)
+
+    def resume(
+        self, x: Float[Array, "B T D"], memory: KDAMemory, chunk: Chunk, compute: Compute
+    ) -> tuple[Float[Array, "B T D"], KDAMemory]:
+        """The output for tokens that follow those in `memory`, and the memory of them all."""
+        state, tails = map(chunk.take, memory)
+        convolved = [part.resume(x, tails[:, :, i], chunk) for i, part in enumerate((self.q, self.k, self.v))]
+        (q, k, v), new_tails = zip(*convolved, strict=True)
+        decay_logits, beta = self._gates(x)
+        decay_logits = jnp.where(chunk.real[..., None, None], decay_logits, NO_DECAY_LOGIT)
+        beta = jnp.where(chunk.real[..., None], beta, 0)
+        backend = "reference" if x.shape[1] == 1 else compute.kda_backend  # the others would fill a whole chunk
+        out, state = kda(q, k, v, decay_logits, beta, None, state, backend, compute.interpret, activate=True)
+        return self._output(x, out), KDAMemory(*map(chunk.put, memory, (state, jnp.stack(new_tails, axis=2))))
+
+    def _gates(self, x: Array) -> tuple[Array, Array]:
+        """The decay's logits, and beta."""
+        beta = jax.nn.sigmoid(project(x, self.beta, jnp.float32))
+        decay = project(project(x, self.decay_down), self.decay_up, jnp.float32) + self.decay_bias[...]
+        return decay.reshape(*beta.shape, -1) * jnp.exp(self.log_decay_rate[...])[:, None], beta
+
+    def _output(self, x: Array, out: Array) -> Array:
         gate = jax.nn.sigmoid(project(x, self.gate, jnp.float32))
         return project((self.out_norm(out).reshape(gate.shape) * gate).astype(x.dtype), self.out)

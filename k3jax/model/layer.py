@@ -1,6 +1,7 @@
 """One layer of the decoder: an attention and an MLP, each reading its own mixture of the residuals."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from k3jax.model.moe import MoE, Routing
 from k3jax.model.stacking import StackLayout
 from k3jax.parallel.context import local_starts
 from k3jax.weights import Initializer
+
+Extra = TypeVar("Extra")
 
 
 class Rows(NamedTuple):
@@ -40,23 +43,36 @@ class Layer(nnx.Module):
     def __call__(
         self, stream: Stream, number: Int[Array, ""], rows: Rows, compute: Compute
     ) -> tuple[Stream, tuple[Float[Array, " H"] | None, Routing | None]]:
-        max_logits = routing = None
-        block, starts_block = number // self.residual_block, number % self.residual_block == 0
-
-        x = self.attention_norm(self.attention_mix(stream, block + 1 - starts_block))
-        if isinstance(self.attention, MLA):
+        def attend(x: Array) -> tuple[Array, Array | None]:
+            if isinstance(self.attention, KDA):
+                with jax.named_scope("kda"):
+                    return self.attention(x, rows.starts, compute), None
             with jax.named_scope("mla"):
                 update, largest = self.attention(x, rows.starts, compute)
-            max_logits = jnp.max(largest, axis=(0, 1), where=rows.real[..., None], initial=-jnp.inf)
-        else:
-            with jax.named_scope("kda"):
-                update = self.attention(x, rows.starts, compute)
-        stream = stream.close_block(block, when=starts_block).add(update)
+            return update, jnp.max(largest, axis=(0, 1), where=rows.real[..., None], initial=-jnp.inf)
+
+        return self.run(stream, number, rows.real, compute, attend)
+
+    def run(
+        self,
+        stream: Stream,
+        number: Int[Array, ""],
+        real: Bool[Array, "B T"],
+        compute: Compute,
+        attend: Callable[[Array], tuple[Array, Extra]],
+        total: Callable[[Array], Array] = lambda update: update,
+    ) -> tuple[Stream, tuple[Extra, Routing | None]]:
+        """The layer around an attention that also gives something else. `total` adds up the parts of a split layer."""
+        routing = None
+        block, starts_block = number // self.residual_block, number % self.residual_block == 0
+
+        update, extra = attend(self.attention_norm(self.attention_mix(stream, block + 1 - starts_block)))
+        stream = stream.close_block(block, when=starts_block).add(total(update))
 
         x = self.ffn_norm(self.ffn_mix(stream, block + 1))
         with jax.named_scope("moe"):
             if isinstance(self.ffn, MoE):
-                update, routing = self.ffn(x, rows.real, compute)
+                update, routing = self.ffn(x, real, compute)
             else:
                 update = self.ffn(x)
-        return stream.add(update), (max_logits, routing)
+        return stream.add(total(update)), (extra, routing)
