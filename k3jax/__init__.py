@@ -11,13 +11,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from k3jax.generate import generate  # in place of its package, which `python -m` still finds
+
 if TYPE_CHECKING:
     from jax import Array
     from jaxtyping import ArrayLike, Float, Int, UInt8
 
     from k3jax.model.decoder import Model
 
-__all__ = ["load", "logits"]
+__all__ = ["generate", "load", "logits"]
 
 
 def load(directory: str | Path, dtype: str = "float32") -> Model:
