@@ -10,6 +10,7 @@ import pytest
 from helpers import TPU_KINDS, needs_toolchain, tpu_mesh
 
 from k3jax.config import PRESETS, Compute, Optimizer
+from k3jax.data.patches import Capacity
 from k3jax.model.blueprint import Blueprint
 from k3jax.parallel.mesh import MESH_AXES, Degrees, make_mesh
 from k3jax.planning.absent import absent_gpus, compilable
@@ -25,7 +26,7 @@ pytestmark = needs_toolchain
 
 # A dense KDA layer, and an MLA layer with experts. No other axis has 44 entries.
 MODEL = dataclasses.replace(PRESETS["small"].model, layers=2, experts=44)
-TOKENS = 8192
+TOKENS, PATCHES = 8192, Capacity(total=50_000, item=5120)
 DEFAULT = Compute()
 
 
@@ -33,9 +34,10 @@ def gpu_mesh(chip):
     return make_mesh(Degrees(), absent_gpus(CHIPS[chip], 1))
 
 
-def trace_step(model, mesh, compute=DEFAULT):
-    setup = Setup(Blueprint(model, compute), Optimizer(peak_lr=1e-3), mesh, "layer")
-    return trace_training(setup, (1, mesh.size, TOKENS))
+def trace_step(model, mesh, compute=DEFAULT, multimodal=False):
+    """A multimodal step also has multi-token prediction."""
+    setup = Setup(Blueprint(model, compute, 0.3 * multimodal), Optimizer(peak_lr=1e-3), mesh, "layer")
+    return trace_training(setup, (1, mesh.size, TOKENS), PATCHES if multimodal else None)
 
 
 def triton_kernels(trial, chip, folder, monkeypatch):
@@ -99,20 +101,21 @@ def test_triton_attention_compiles_and_fits(chip, dtype, tmp_path, monkeypatch):
 
 
 def assert_sparse(text, model):
-    """No array has an axis for each expert and also a token's worth of channels, or is tokens x tokens."""
+    """No array has an axis for each expert and also a token's worth of channels, or is square in tokens or patches."""
     shapes = {tuple(map(int, re.split("[,x]", sizes))) for sizes in re.findall(r"[\[<](\d+(?:[,x]\d+)+)[\]x]", text)}
     assert any(model.experts in shape for shape in shapes)
     for shape in shapes:
         if model.experts in shape and {TOKENS, TOKENS * model.experts_per_token} & set(shape):
             assert math.prod(shape) <= TOKENS * model.experts * 16, shape
         assert shape.count(TOKENS) < 2, shape
+        assert sum(size % PATCHES.item == 0 for size in shape) < 2, shape
 
 
 @pytest.mark.parametrize("chip", ["h100", "a100", "b200"])
 def test_the_step_compiles_for_a_gpu_with_all_kernels(chip):
     mesh = gpu_mesh(chip)
     with compiling_for(mesh):
-        lowered = trace_step(MODEL, mesh, compilable(DEFAULT, CHIPS[chip])).lower()
+        lowered = trace_step(MODEL, mesh, compilable(DEFAULT, CHIPS[chip]), multimodal=chip == "h100").lower()
         options = compiler_options()
     text = lowered.compile(options).as_text()
     calls = "\n".join(line.split("backend_config")[0] for line in text.splitlines() if "custom_call_target" in line)
@@ -122,6 +125,8 @@ def test_the_step_compiles_for_a_gpu_with_all_kernels(chip):
         ("experts", "mosaic_gpu" if chip == "h100" else "triton_kernel_call"),
     ]:
         assert sum(scope in line and target in line for line in calls.splitlines()) >= 3, (scope, target)
+    assert ("vision" in text) == (chip == "h100")
+    assert sum("vision" in line and "triton_kernel_call" in line for line in calls.splitlines()) >= 3 * (chip == "h100")
     assert not [line for line in text.splitlines() if "router" in line and " sort(" in line]
     assert_sparse(text, MODEL)
 
@@ -138,7 +143,7 @@ def test_the_sparsity_check_catches_a_dense_expansion():
 def test_the_step_lowers_for_a_tpu_with_all_kernels(kind):
     model, mesh = MODEL, tpu_mesh(kind, Degrees(replica=2, fsdp=4).sizes, MESH_AXES)
     with compiling_for(mesh):
-        text = trace_step(model, mesh).lower(lowering_platforms=("tpu",)).as_text()
+        text = trace_step(model, mesh, multimodal=kind == "TPU v5p").lower(lowering_platforms=("tpu",)).as_text()
     kernels = " ".join(re.findall(r'@tpu_custom_call.*kernel_name = "(.*?)"', text))
     for name in (
         "kda_forward",
@@ -154,4 +159,6 @@ def test_the_step_lowers_for_a_tpu_with_all_kernels(kind):
     assert "top_k" not in text
     scattered = re.findall(r'"stablehlo.scatter".*?\}\) : \(.*?, .*?, tensor<(.*?)>\)', text, re.DOTALL)
     assert [shape for shape in scattered if re.search("8192|32768", shape)] == ["8192x1024xf32"]  # embedding rows
+    mirrored = [line for line in text.splitlines() if "@tpu_custom_call" in line and f"x{2 * PATCHES.item}x" in line]
+    assert bool(mirrored) == (kind == "TPU v5p")
     assert_sparse(text, model)

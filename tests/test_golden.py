@@ -13,11 +13,13 @@ from safetensors.numpy import load_file, save_file
 
 import k3jax
 from k3jax.config import PRESETS, Compute
+from k3jax.data.patches import pack
 from k3jax.errors import UserError
 from k3jax.hf.layout import placements
 from k3jax.hf.reading import read_arrays, read_config
 from k3jax.model.blueprint import Blueprint
-from k3jax.model.decoder import Rows
+from k3jax.model.decoder import Model, Rows
+from k3jax.model.placeholders import expand, split_pictures
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
 EXPECTED = load_file(GOLDEN / "expected.safetensors")
@@ -26,6 +28,16 @@ TOKENS = EXPECTED["text.input_ids"]
 
 def test_logits():
     assert_close(k3jax.load(GOLDEN)(TOKENS), EXPECTED["text.logits"], 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["images", "video"])
+def test_features_and_logits_with_pictures(kind):
+    model = k3jax.load(GOLDEN)
+    tokens, patches, grids = (EXPECTED[f"{kind}.{name}"] for name in ("input_ids", "patches", "grid_thw"))
+    assert_close(k3jax.logits(model, tokens, patches=patches, grid_thw=grids), EXPECTED[f"{kind}.logits"], 1e-4)
+    expanded, items = expand(tokens, split_pictures(patches, grids), 94)
+    embedded = jax.jit(Model.embed)(model, expanded, pack(items, expanded.size))
+    assert_close(embedded[expanded == 94], EXPECTED[f"{kind}.features"], 1e-4)
 
 
 @pytest.mark.parametrize("remat", ["layer", "none"])

@@ -15,6 +15,7 @@ from tiny_run import TINY
 from k3jax.config import PRESETS, Compute, Optimizer
 from k3jax.config.loading import read_config_file, resolve
 from k3jax.config.timeline import Timeline
+from k3jax.data.patches import Capacity
 from k3jax.errors import UserError
 from k3jax.model.blueprint import Blueprint
 from k3jax.model.kda import KDA
@@ -40,7 +41,8 @@ OPTIMIZER = Optimizer(peak_lr=1e-3)
 
 def planner_for(preset, hardware, devices, file="1m_stage.py", **settings):
     config = resolve(read_config_file(file), PRESETS[preset], settings)
-    planner = Planner(config, Blueprint(config.model, Compute(dtype="bfloat16")), Cluster.of(CHIPS[hardware], devices))
+    blueprint = Blueprint(config.model, Compute(dtype="bfloat16"), config.mtp_weight)
+    planner = Planner(config, blueprint, Cluster.of(CHIPS[hardware], devices))
     return planner, Timeline(config).phases
 
 
@@ -166,6 +168,15 @@ def test_a_stage_s_settings_outrank_the_run_s():
     chosen = [planner.choose(phase).estimate.placement for phase in phases]
     assert [placement.degrees.context for placement in chosen] == [4, 4, 4, 8]
     assert chosen[1].remat == "offload" != chosen[0].remat
+
+
+def test_stages_of_one_shape_share_their_room_for_patches_and_text_alone_has_none():
+    budgets = {"stages.512.patches.row": 40, "stages.64.patches.row": 24, "compute.micro_batch_tokens": 2048}
+    planner, phases = planner_for("nano", "h100", 1, "quickstart.py", **budgets)
+    rooms = [planner.choose(phase).estimate.placement.patches for phase in phases]
+    assert rooms == [Capacity(total=32 * 24, item=40)] * 2 + [None] * 2
+    planner, phases = planner_for("nano", "h100", 1, "quickstart.py", **budgets, **{"model.vision": "None"})
+    assert planner.choose(phases[0]).estimate.placement.patches is None
 
 
 def test_offloading_stays_within_the_host_s_memory():

@@ -112,7 +112,7 @@ class Estimator:
         layer_weights = self._gathered(placement, "layers") / (self._layers - 1)
         layer = mixing + experts + latents * item + layer_weights * item
         kept = {"none": layer * self._layers, "layer": self._layer_inputs(placement), "offload": 0}[placement.remat]
-        kept += (self._layers - model.layers) * 2 * tokens * model.width * item  # multi-token prediction's inputs
+        kept += (self._layers - model.layers) * tokens * model.width * item  # the embeddings' gradient from MTP
         kept += placement.patches.total * placement.micro_batches * PATCH_VALUES if placement.patches else 0
 
         head = self._gathered(placement, "tables") / 2 * (item + 8)
