@@ -100,7 +100,9 @@ class Model(nnx.Module):
             {f"stacks.{i}.attention": logits for i, (logits, _) in enumerate(outputs) if logits is not None},
             {f"stacks.{i}.ffn.bias": routing for i, (_, routing) in enumerate(outputs) if routing is not None},
         )
-        return self.final_norm(self.final_mix(stream, self.config.residual_blocks)), statistics
+        # Or XLA puts off these weights' gradients, and keeps their inputs through the layers' backward pass.
+        mix, norm, partial = lax.optimization_barrier((self.final_mix, self.final_norm, stream.partial))
+        return norm(mix(Stream(stream.blocks, partial), self.config.residual_blocks)), statistics
 
     def look_ahead(
         self,
@@ -115,8 +117,8 @@ class Model(nnx.Module):
         def apply(mtp: MTP, hidden: Array, embedded: Array) -> tuple[Array, Any]:
             return fetch(mtp)(hidden, embedded, rows, self.compute)
 
-        mtp, hidden = lax.optimization_barrier((self.mtp, hidden))  # so that it is not made whole any earlier
-        out, (max_logits, routing) = (apply if remat == "none" else jax.checkpoint(apply))(mtp, hidden, embedded)
+        inputs = lax.optimization_barrier((self.mtp, hidden, embedded))  # so that no part overlaps the layers' passes
+        out, (max_logits, routing) = (apply if remat == "none" else jax.checkpoint(apply))(*inputs)
         return out, Statistics({"mtp.attention": max_logits}, {"mtp.ffn.bias": routing})
 
 

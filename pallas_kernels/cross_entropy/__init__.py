@@ -41,5 +41,6 @@ def cross_entropy(
     drop_tuning_notes()
     kernel = tpu.LinearSoftmaxCrossEntropyLoss(bypass_device_check=True)  # the TPU may be absent
     kernel = kernel.replace(vjp=kernel.vjp.replace(bypass_device_check=True))
+    hidden = hidden.astype(jnp.float32).astype(hidden.dtype)  # so that the kernel's float32 gradient gets this type
     losses = kernel(hidden, targets, head.astype(hidden.dtype), reduction="none")
     return jnp.sum(losses * weights), lax.stop_gradient(losses)
