@@ -106,19 +106,22 @@ class Estimator:
         if degrees.expert > 1:
             at_once = round_size(rows, degrees.expert)[0] * degrees.expert
         inner = model.heads * model.kda_head_width
-        mixing = tokens * (item * (12 * inner + 8 * model.width) + 4 * (4 * inner + 4 * model.experts))
+        heads = tokens * inner * (12 * item + 16)
+        mixing = heads + tokens * (8 * item * model.width + 16 * model.experts)
         experts = item * (2 * rows * model.latent_width + at_once * (model.latent_width + 4 * model.expert_width))
         latents = tokens * degrees.context * (model.key_value_rank + model.shared_key_width) * (degrees.context > 1)
         layer_weights = self._gathered(placement, "layers") / (self._layers - 1)
-        layer = mixing + experts + latents * item + layer_weights * item
-        kept = {"none": layer * self._layers, "layer": self._layer_inputs(placement), "offload": 0}[placement.remat]
+        layer = mixing + experts + layer_weights * item
+        everything = (layer + latents * item) * self._layers
+        kept = {"none": everything, "layer": self._layer_inputs(placement), "offload": 0}[placement.remat]
         kept += (self._layers - model.layers) * tokens * model.width * item  # the embeddings' gradient from MTP
         kept += placement.patches.total * placement.micro_batches * PATCH_VALUES if placement.patches else 0
 
         head = self._gathered(placement, "tables") / 2 * (item + 8)
         logits = 12 * min(tokens * model.vocab_size, 2**28)
         blocks = tokens * model.width * model.residual_blocks * (item + 8)
-        working = blocks + max(layer + latents * 4 + layer_weights * 4, head + logits, self._window(placement))
+        beyond_kda = max(0, latents * (item + 4) - heads / 2)  # an MLA layer keeps less for its heads
+        working = blocks + max(layer + beyond_kda + layer_weights * 4, head + logits, self._window(placement))
         gradients = weights * (1 if placement.micro_batches == 1 else 2)
         state = {"weights": weights, "optimizer": weights + second_moments, "gradients": gradients}
         unfused = 1.6 if self.chip.platform == "cpu" else 1
