@@ -29,6 +29,8 @@ from k3jax.planning.chips import CHIPS, CPU, GIB, Cluster
 from k3jax.planning.compiled import device_bytes, sent_bytes
 from k3jax.planning.estimates import Estimator
 from k3jax.planning.planner import Planner
+from k3jax.tokenizers import Bytes
+from k3jax.training.fitting import fit_to_data, make_courses
 from k3jax.training.hardware import compiler_options
 from k3jax.training.placing import check_other_programs, place_stages
 from k3jax.training.programs import Programs, trace_training
@@ -39,8 +41,10 @@ from pallas_kernels.platform import compiling_for
 OPTIMIZER = Optimizer(peak_lr=1e-3)
 
 
-def planner_for(preset, hardware, devices, file="1m_stage.py", **settings):
+def planner_for(preset, hardware, devices, file="1m_stage.py", fitted=False, **settings):
     config = resolve(read_config_file(file), PRESETS[preset], settings)
+    if fitted:
+        config = fit_to_data(config, None, make_courses(config, Bytes()))
     blueprint = Blueprint(config.model, Compute(dtype="bfloat16"), config.mtp_weight)
     planner = Planner(config, blueprint, Cluster.of(CHIPS[hardware], devices))
     return planner, Timeline(config).phases
@@ -59,6 +63,8 @@ def test_the_1m_stage_of_k3_compiles_for_1024_h100s_within_72_gib():
     (stage,) = report["stages"]
     assert (report["text_parameters"], report["vision_parameters"]) == (2_779_484_476_000, 447_358_976)
     assert (stage["seq_len"], stage["fits"], stage["memory_source"]) == (2**20, True, "compiled")
+    assert stage["patches_per_device"] > 0
+    assert report["mtp_weight"] == 0.3
     assert 3 * 4 * report["parameters"] / 1024 < stage["bytes_per_device"] <= 72 * GIB
     assert 2**22 <= stage["batch_tokens"] <= 2**25
     assert 1 / 1.2 < stage["compiled_bytes_sent"] / sum(stage["bytes_sent_by_link"].values()) < 1.2
@@ -69,15 +75,17 @@ def test_the_1m_stage_of_k3_compiles_for_1024_h100s_within_72_gib():
 def test_every_stage_of_k3_traces_at_full_size_for_a_tpu_pod(stage):
     """The four stage files differ only in where they stop. The longest stage is also lowered."""
     assert len({read_config_file(f"{name}_stage.py").stages for name in ("8k", "64k", "256k", "1m")}) == 1
-    planner, phases = planner_for("k3", "v5p", 1024)
+    planner, phases = planner_for("k3", "v5p", 1024, fitted=True)
     choice = planner.choose(phases[stage])
     placement = choice.estimate.placement
     mesh = tpu_mesh("TPU v5p", placement.degrees.sizes, MESH_AXES)
     with compiling_for(mesh):
-        traced = trace_training(Setup(planner.estimate.blueprint, OPTIMIZER, mesh, placement.remat), placement.shape)
+        setup = Setup(planner.estimate.blueprint, OPTIMIZER, mesh, placement.remat)
+        traced = trace_training(setup, placement.shape, placement.patches)
         assert choice.refusal is None
         assert math.prod(placement.shape) == phases[stage].batch_tokens
-        assert traced.out_info[1]["loss"].shape == ()
+        assert placement.patches
+        assert traced.out_info[1]["loss"].shape == traced.out_info[1]["mtp_loss"].shape == ()
         if stage == 3:
             text = traced.lower(lowering_platforms=("tpu",)).as_text()
             assert all(name in text for name in ("kda_backward", "splash_mha_dkv", "tgmm", "collective_permute"))

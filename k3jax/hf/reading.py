@@ -1,14 +1,13 @@
 """Reads rows of the tensors in a folder with the released layout."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 
 from k3jax.config import ModelConfig
 from k3jax.errors import StorageError, UserError
-from k3jax.hf import config, mxfp4
+from k3jax.hf import mxfp4
 from k3jax.hf.layout import PADDED_ENDING, ROUTED_PART, Form, placements
 from k3jax.hf.shards import DTYPES, Spec, read_headers
 from k3jax.large_files import LargeFiles
@@ -82,15 +81,3 @@ def check_groups(model: ModelConfig) -> None:
     for name, size in {"latent_width": model.latent_width, "expert_width": model.expert_width}.items():
         if size % mxfp4.GROUP:
             raise UserError(f"MXFP4 experts need model.{name} to be a multiple of {mxfp4.GROUP} (got {size})")
-
-
-def read_config(file: Path) -> ModelConfig:
-    return config.read_config(file.read_bytes(), str(file))
-
-
-def read_arrays(directory: Path, blueprint: Blueprint) -> dict[str, np.ndarray]:
-    release = Release(str(directory), blueprint)
-    arrays = {name: np.empty(variable.shape, np.float32) for name, variable in blueprint.variables.items()}
-    for ours, where, name, form in release.placements:
-        arrays[ours][where] = form.arrange(release.read(name, range(form.height), form.columns))
-    return arrays
