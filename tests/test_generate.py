@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import re
 import socket
 import subprocess
@@ -35,6 +36,7 @@ from k3jax.generation.sampling import Sampling, sample
 from k3jax.generation.state import CACHE, State, Text
 from k3jax.model.blueprint import Blueprint
 from k3jax.model.placeholders import split_pictures
+from k3jax.parallel.mesh import Degrees, make_mesh, partition_spec
 from k3jax.tokenizers import Bytes
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
@@ -260,7 +262,17 @@ def test_a_full_state_goes_on_with_a_larger_capacity(small):
 # Groups split the experts and members their width; and seven groups divide neither, so each has a copy.
 @pytest.mark.parametrize(("devices", "chunk", "heads", "experts", "width"), [(8, 16, 2, 3, 10), (7, 1, 4, 12, 20)])
 def test_a_sharded_model_continues_one_devices_state(small, devices, chunk, heads, experts, width):
-    sharded = Generator(small_model(), tokenizer="bytes", devices=jax.devices()[:devices], chunk_tokens=chunk)
+    """The model comes as training holds it: on training's mesh, and with multi-token prediction."""
+    blueprint, degrees = (
+        Blueprint(SMALL, Compute(), mtp_weight=0.3),
+        Degrees(fsdp=4, expert=2) if devices == 8 else Degrees(replica=7),
+    )
+    mesh = make_mesh(degrees, jax.devices()[:devices])
+    shardings = {
+        name: jax.NamedSharding(mesh, partition_spec(v, degrees.sizes)) for name, v in blueprint.variables.items()
+    }
+    arrays = jax.device_put(random_arrays(blueprint) | random_arrays(Blueprint(SMALL, Compute())), shardings)
+    sharded = Generator(blueprint.assemble(arrays), tokenizer="bytes", chunk_tokens=chunk)
     whole = small.generate(PROMPTS, max_tokens=9, stop=())
     first = sharded.generate(
         [prompt[1:] for prompt in PROMPTS], state=small.read([p[0] for p in PROMPTS]), max_tokens=5, stop=()
@@ -326,6 +338,19 @@ def test_a_damaged_file_is_refused_and_none_is_overwritten(small, tmp_path):
         State.load(file)
     state.select([2]).save(file, overwrite=True)
     np.testing.assert_array_equal(State.load(file).logits, state.logits[2:])
+
+
+def test_a_state_goes_to_a_bucket_and_back(small, gcs, tmp_path):
+    small.read(PROMPTS).save(tmp_path / "sent")
+    code = """from k3jax.generation.state import State
+State.load("sent").save("gs://bucket/states/a")
+State.load("gs://bucket/states/a").save("back")
+State.load("sent").save("gs://bucket/states/a")"""
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | gcs.variables, cwd=tmp_path, capture_output=True
+    )
+    assert b"gs://bucket/states/a already exists" in result.stderr
+    assert (tmp_path / "back").read_bytes() == (tmp_path / "sent").read_bytes()
 
 
 @pytest.mark.parametrize(

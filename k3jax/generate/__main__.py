@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import sys
 from collections.abc import Sequence
@@ -28,21 +29,15 @@ def parse_command(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[st
     parser = CommandParser("generate", __doc__)
     parser.add_argument("run", metavar="RUN", help="a run, one of its checkpoints, or a Hugging Face folder")
 
-    add = parser.add_argument_group(
-        "prompts", "Each text is a prompt. Pictures join the next one, or else the last."
-    ).add_argument
+    order = "Each text is a prompt. Pictures join the next one, or else the last."
+    add = parser.add_argument_group("prompts", order).add_argument
     part: dict[str, Any] = {"dest": "parts", "action": "append", "default": []}
     add("--prompt", metavar="TEXT", **part, help="repeat it for a batch")
     add("--prompt_file", metavar="FILE", type=_read_text, **part, help="a prompt in UTF-8")
     add("--image", metavar="FILE", type=Path, **part, help="an image")
     add("--clip", metavar="FRAME", type=Path, nargs="+", **part, help="two to four images of one size")
     add("--tokenizer", metavar="NAME", help="bytes, a path or a model on the Hugging Face Hub; by default RUN's own")
-    add(
-        "--max_patches",
-        metavar="N",
-        type=int,
-        help="shrink larger pictures; by default the largest that RUN trained on",
-    )
+    add("--max_patches", metavar="N", type=int, help="shrink larger pictures; by default to RUN's largest")
 
     add = parser.add_argument_group("sampling").add_argument
     add("--max_tokens", metavar="N", type=int, help=f"new tokens for each text; {Options.max_tokens} by default")
@@ -56,33 +51,17 @@ def parse_command(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[st
     add = parser.add_argument_group("saving and continuing").add_argument
     add("--save_state", metavar="FILE", help="a new file for the decode state, on a disk or in GCS")
     add("--state", metavar="FILE", help="continue its texts, with no prompts or with one for each")
-    add(
-        "--capacity",
-        metavar="N",
-        type=int,
-        help="the most tokens that a text can reach; by default that of --state, or enough",
-    )
+    add("--capacity", metavar="N", type=int, help="the most tokens of a text; by default --state's, or enough")
 
     add = parser.add_argument_group("devices").add_argument
     add("--dtype", choices=("float32", "bfloat16"), help="by default float32 on a CPU, otherwise bfloat16")
-    add(
-        "--group_size",
-        metavar="N",
-        type=int,
-        help="devices that split the heads; by default up to a host or a TPU slice",
-    )
-    add(
-        "--chunk_tokens",
-        metavar="N",
-        type=int,
-        help="prompt tokens that a group reads at once; at most 2,048 by default",
-    )
+    add("--group_size", metavar="N", type=int, help="devices that split the heads; by default up to a host or a slice")
+    add("--chunk_tokens", metavar="N", type=int, help="prompt tokens that a group reads at once; by default up to 2048")
 
     flags = parser.parse_args(arguments)
-    texts = [part for part in flags.parts if isinstance(part, str)]
     if not flags.state and not flags.parts:
         parser.error("give --prompt=TEXT, or a --state to continue")
-    if not flags.state and texts and len(texts) == len(flags.parts) and not all(texts):
+    if not flags.state and [""] in group_parts(flags.parts):
         raise UserError("a prompt is empty; the model needs a first token")
     names = [field.name for field in dataclasses.fields(Options)]
     settings = {name: vars(flags)[name] for name in names if vars(flags)[name] is not None}
@@ -97,14 +76,10 @@ def _read_text(path: str) -> str:
         raise argparse.ArgumentTypeError(f"cannot read {path} as UTF-8 ({error})") from None
 
 
-def group_parts(parts: Sequence[Any]) -> list[list[Any]] | None:
+def group_parts(parts: Sequence[Any]) -> list[list[Any]]:
     """Each text ends a prompt, but for the last."""
     ends = [index + 1 for index, part in enumerate(parts) if isinstance(part, str)][:-1]
-    return (
-        [list(parts[start:stop]) for start, stop in zip([0, *ends], [*ends, len(parts)], strict=True)]
-        if parts
-        else None
-    )
+    return [list(parts[start:stop]) for start, stop in itertools.pairwise([0, *ends, len(parts)])]
 
 
 def generate(arguments: Sequence[str]) -> None:
@@ -123,7 +98,7 @@ def generate(arguments: Sequence[str]) -> None:
     generator = Generator(flags.run, **{name: vars(flags)[name] for name in GENERATOR_FLAGS})
     if generator.tokenizer is None:
         raise UserError(f"{flags.run} has no tokenizer; name one with --tokenizer")
-    prompts = group_parts(flags.parts)
+    prompts = group_parts(flags.parts) if flags.parts else None
     streams = is_leader() and not flags.json and len(state.texts if state else prompts or ()) == 1
     on_token = (lambda _row, _token, piece: print(piece, end="", flush=True)) if streams else None
     result = generator.generate(prompts, state=state, on_token=on_token, **settings)

@@ -28,6 +28,7 @@ from k3jax.generation.state import State, Text
 from k3jax.model.decoder import Model
 from k3jax.parallel.hosts import Result, check_same_on_all_hosts, on_all_hosts
 from k3jax.tokenizers import Tokenizer, load_tokenizer
+from k3jax.training.kernels import check_kernels
 
 OnToken = Callable[[int, int, str], object]  # of a text's number, its new token, and the characters that this completes
 
@@ -75,9 +76,10 @@ class Generator:
     @functools.cached_property
     def programs(self) -> Programs:
         """Saved weights are read only now, so that bad input need not wait for them."""
-        mesh = self._setting.mesh
+        config, compute, mesh = self._setting
+        checked = Setting(config, check_kernels(config, compute), mesh)
         arrays = self._together(lambda: self._read_arrays(wanted_arrays(self._blueprint, mesh)))
-        return Programs(self._setting, take_apart(self._blueprint, arrays, mesh))
+        return Programs(checked, take_apart(self._blueprint, arrays, mesh))
 
     def read(self, prompts: str | Iterable[Prompt], state: State | None = None, capacity: int | None = None) -> State:
         """The state after these prompts, without sampling."""
@@ -114,9 +116,9 @@ class Generator:
         lengths = self._by_group([len(text.tokens) for text in before])
         for chunk in cut_into_chunks(encoded, lengths, self._chunk_tokens, self._features):
             memories.read(*chunk)
-        rollouts = [
-            Rollout(text, self.tokenizer, stop) for text in (tell_apart(texts) if options.max_tokens else texts)
-        ]
+        if options.max_tokens:  # texts that are only read may yet come to differ
+            texts = tell_apart(texts)
+        rollouts = [Rollout(text, self.tokenizer, stop) for text in texts]
         self._decode(memories, rollouts, options, on_token)
         after = tuple(rollout.text for rollout in rollouts)
         return Generation(

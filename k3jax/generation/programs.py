@@ -27,6 +27,8 @@ from k3jax.model.layers import RMSNorm, project
 from k3jax.model.vision import Vision
 from k3jax.weights import Weight
 
+Program = Callable[..., Any]
+
 FEATURE = -1  # in place of a token that a picture's features replace
 WHOLE, BY_TEXT, BY_HEAD = PartitionSpec(), PartitionSpec(GROUPS), PartitionSpec(GROUPS, MEMBERS)
 STREAM = Stream(PartitionSpec(None, GROUPS), BY_TEXT)  # type: ignore[arg-type]
@@ -42,16 +44,14 @@ class Programs:
     """The functions below, with their weights. A layer and the head reuse the buffers that they replace."""
 
     def __init__(self, setting: Setting, parts: Parts) -> None:
-        def bind(
-            function: Callable[..., Any], module: Any, specs: tuple[Any, Any], *donated: int
-        ) -> Callable[..., Any]:
+        def bind(function: Program, module: Any, specs: tuple[Any, Any], *donated: int) -> Program:
+            """`specs` are those of the other arguments, and of the results."""
             leaves, structure = jax.tree.flatten(module)  # once, as modules are slow to flatten
             weight_specs = tuple(leaf.sharding.spec for leaf in leaves)
-            return functools.partial(
-                _compile(function, setting, structure, weight_specs, specs, donated), tuple(leaves)
-            )
+            program = _compile(function, setting, structure, weight_specs, specs, donated)
+            return functools.partial(program, tuple(leaves))
 
-        def bind_layer(number: int, layer: Layer) -> Callable[..., Any]:
+        def bind_layer(number: int, layer: Layer) -> Program:
             memory = BY_HEAD if isinstance(layer.attention, KDA) else BY_TEXT
             numbered = jax.device_put(np.int32(number), jax.NamedSharding(setting.mesh, WHOLE)), layer
             return bind(_layer, numbered, ((STREAM, memory, BY_TEXT), (STREAM, memory)), 1, 2)
@@ -59,22 +59,20 @@ class Programs:
         model, self.setting, self.fingerprint = parts.model, setting, parts.fingerprint
         self.embed = bind(_embed, model.embedding, ((BY_TEXT,) * 3, (STREAM, BY_TEXT)))
         self.layers = [bind_layer(number, layer) for number, layer in enumerate(parts.layers)]
-        self.head = bind(
-            _head, (model.final_mix, model.final_norm, model.head), ((STREAM, BY_TEXT, BY_TEXT), BY_TEXT), 2
-        )
+        ending = model.final_mix, model.final_norm, model.head
+        self.head = bind(_head, ending, ((STREAM, BY_TEXT, BY_TEXT), BY_TEXT), 2)
         self.sample = bind(_sample, (), ((BY_TEXT, BY_TEXT, WHOLE), WHOLE))
         self.features = bind(_features, model.vision, ((WHOLE,), WHOLE))
 
 
 @functools.cache
 def _compile(
-    function: Callable[..., Any], setting: Setting, structure: Any, weight_specs: Any, specs: Any, donated: Any
-) -> Callable[..., Any]:
-    @functools.wraps(function)
+    function: Program, setting: Setting, structure: Any, weight_specs: Any, specs: Any, donated: Any
+) -> Program:
     def on_each_device(leaves: tuple[Array, ...], *arguments: Any) -> Any:
         return function(setting, jax.tree.unflatten(structure, leaves), *arguments)
 
-    del on_each_device.__wrapped__  # keep the name, but not the signature
+    on_each_device.__name__ = function.__name__  # for profiles
     in_specs, out_specs = (weight_specs, *specs[0]), specs[1]
     mapped = jax.shard_map(on_each_device, mesh=setting.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(setting.mesh, spec), out_specs)
