@@ -424,6 +424,7 @@ def test_bad_destinations_and_flags_change_nothing(release, whole, tmp_path):
     for arguments, message in [
         ([release, release], "is not empty"),
         ([release, release / SHARD], "is a file"),
+        ([release, release / SHARD / "out"], f"{SHARD} is a file"),
         ([release / SHARD, tmp_path / "out"], "is a file; name the folder"),
         ([whole / "checkpoints/5", tmp_path / "out"], "is no complete checkpoint"),
         ([whole, tmp_path / "out", "--experts=mxfp4"], r"latent_width to be a multiple of 32 \(got 14\)"),

@@ -9,6 +9,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 from typing import NamedTuple
 
 import humanize
@@ -71,8 +72,8 @@ def plan_shards(tensors: Sequence[Tensor], shard_bytes: float) -> dict[str, list
 
 
 def check_free(folder: LargeFiles) -> None:
-    if folder.local and folder.local.exists() and not folder.local.is_dir():
-        raise UserError(f"{folder} is a file; choose another destination")
+    if folder.local and not (existing := _nearest_existing(folder.local)).is_dir():
+        raise UserError(f"{existing} is a file; choose another destination")
     if folder.read(UNFINISHED_FILE) is not None:
         raise UserError(f"{folder} holds a conversion that is still running or was killed; delete it, or name another")
     if any(folder.local.glob("*") if folder.local else folder.names()):
@@ -131,9 +132,13 @@ def _count_threads(shards: Iterable[list[Tensor]]) -> int:
 
 def _check_room(folder: LargeFiles, size: int) -> None:
     if folder.local:
-        free = shutil.disk_usage(next(path for path in (folder.local, *folder.local.parents) if path.exists())).free
+        free = shutil.disk_usage(_nearest_existing(folder.local)).free
         if free < size:
             raise UserError(f"{folder} needs {humanize.naturalsize(size)}, and {humanize.naturalsize(free)} are free")
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def start_saving(workdir: Folder, step: int, state: TrainState, record: dict[str
 def load(workdir: Folder, step: int, abstract: Items) -> Items:
     """Each host reads only its own shards, and all come to the same verdict."""
     folder = f"{CHECKPOINTS}{step}"
-    return _load_checked(workdir, folder, abstract, on_leader(lambda: read_checksums(workdir, folder, abstract)))
+    return _load_checked(workdir, folder, abstract, on_leader(lambda: _check_metadata(workdir, folder, abstract)))
 
 
 def load_weights(workdir: Folder, steps: Sequence[int], stored: dict[str, Any], wanted: Mapping[str, Any]) -> Arrays:
@@ -61,7 +61,7 @@ def load_weights(workdir: Folder, steps: Sequence[int], stored: dict[str, Any], 
 
     def read(step: int) -> Arrays:
         folder, arrays = f"{CHECKPOINTS}{step}", Arrays()
-        expected = on_leader(lambda: read_checksums(workdir, folder, {"model": stored}))
+        expected = on_leader(lambda: _check_metadata(workdir, folder, {"model": stored}))
         for names in _batches(wanted):
             as_saved = {name: wanted[name].update(dtype=jnp.float32) for name in names}
             loaded = _load_checked(workdir, folder, {"model": as_saved}, expected)["model"]
@@ -82,6 +82,18 @@ def first_sound(steps: Sequence[int], read: Callable[[int], Loaded]) -> tuple[in
         return steps[-1], read(steps[-1])
     except DamagedError as error:
         raise UserError(f"{error}, and no other checkpoint can serve; nothing was changed") from None
+
+
+def read_checksums(workdir: Folder, folder: str) -> Items:
+    """Not through Orbax, which would take metadata that it cannot read for none."""
+    path, content = workdir / folder, workdir.read(f"{folder}/_CHECKPOINT_METADATA")
+    try:
+        record = json.loads(content or b"")["custom_metadata"]
+        version, checksums = record["format_version"], record.get("checksums", {})
+    except (KeyError, TypeError, ValueError):
+        raise DamagedError(f"{path} is damaged (its metadata is missing or cannot be parsed)") from None
+    check_format(version, path)
+    return checksums
 
 
 def delete(workdir: Folder, step: int) -> None:
@@ -143,15 +155,9 @@ def _load_checked(workdir: Folder, folder: str, abstract: Items, expected: Items
     return items
 
 
-def read_checksums(workdir: Folder, folder: str, abstract: Items) -> Items:
-    """After checking the format and the shapes. Orbax would take metadata that it cannot read for none."""
-    path, content = workdir / folder, workdir.read(f"{folder}/_CHECKPOINT_METADATA")
-    try:
-        record = json.loads(content or b"")["custom_metadata"]
-        version, checksums = record["format_version"], record.get("checksums", {})
-    except (KeyError, TypeError, ValueError):
-        raise DamagedError(f"{path} is damaged (its metadata is missing or cannot be parsed)") from None
-    check_format(version, path)
+def _check_metadata(workdir: Folder, folder: str, abstract: Items) -> Items:
+    """Returns the checksums, after checking the format and the shapes."""
+    path, checksums = workdir / folder, read_checksums(workdir, folder)
     stored: Items = {}
     with contextlib.suppress(Exception), _context(alone=True):  # reading the arrays will tell what is wrong
         stored = ocp.checkpointables_metadata(path).metadata
@@ -181,7 +187,7 @@ def _context(alone: bool = False) -> ocp.Context:
     context = ocp.Context()
     context.array.saving.array_metadata_store = None  # a file for each host, all of which each host would read
     context.array.saving.use_compression = False  # see `slices`; it would spare under a tenth of the bytes
-    context.pytree.loading.partial_load = True  # `read_checksums` finds any extra array
+    context.pytree.loading.partial_load = True  # `_check_metadata` finds any extra array
     if alone:  # a host that failed would miss Orbax's barrier
         context.multiprocessing.active_processes = {jax.process_index()}
     return context

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from k3jax.errors import StorageError
+from k3jax.hf.layout import Region
 from k3jax.large_files import Database
+from k3jax.model.blueprint import check_shapes
 from k3jax.storage import Folder, brief
 from k3jax.training.checkpoints import DamagedError, is_outage, read_checksums
 from k3jax.training.workdir import CHECKPOINTS
-
-Region = tuple[slice, ...]
 
 WORD = np.dtype("<f4")
 PIECE_BYTES = 2**23  # that one thread asks for at a time
@@ -33,12 +33,15 @@ class Slices:
     def __init__(self, workdir: Folder, step: int, abstract: Mapping[str, Any]) -> None:
         folder = f"{CHECKPOINTS}{step}"
         self._path, self._shapes = workdir / folder, {name: array.shape for name, array in abstract.items()}
-        self._expected = read_checksums(workdir, folder, {"model": dict(abstract)})["model"]
+        self._expected = read_checksums(workdir, folder).get("model", {})
         self._sums: dict[str, int] = collections.Counter()
         self._unread = {name: math.prod(shape) for name, shape in self._shapes.items()}
         self._lock = threading.Lock()
         self._database = Database(f"{self._path}/model")
-        self._chunks = {name: self._chunk_shape(name) for name in abstract}
+        self._chunks, stored = {}, {}
+        for name in self._expected or abstract:
+            stored[name], self._chunks[name] = self._read_shapes(name)
+        check_shapes(stored, self._shapes, f"the checkpoint {self._path}")
 
     def read(self, name: str, where: tuple[int, ...]) -> Iterator[tuple[Region, np.ndarray]]:
         """The pieces that make up `array[where]`."""
@@ -76,11 +79,13 @@ class Slices:
             if not self._unread[name] and self._sums[name] % 2**32 != self._expected.get(name):
                 raise self._damaged(f"{name} has other values than were saved")
 
-    def _chunk_shape(self, name: str) -> tuple[int, ...]:
+    def _read_shapes(self, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The array's, and its chunks'."""
         with self._noticing_damage():
             content = self._database.read(f"{name}/zarr.json")
         try:
-            return tuple(json.loads(content or b"")["chunk_grid"]["configuration"]["chunk_shape"])
+            metadata = json.loads(content or b"")
+            return tuple(metadata["shape"]), tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
         except (KeyError, ValueError):
             raise self._damaged(f"the metadata of {name} is missing or cannot be parsed") from None
 
