@@ -28,7 +28,7 @@ class Block(nnx.Module):
         self.down = init.normal(Role.MATRIX, inputs=config.mlp_width, width=config.width)
 
     def __call__(
-        self, x: Float[Array, "P N"], items: Int[Array, " P"], angles: Float[Array, "P pairs"], compute: Compute
+        self, x: Float[Array, "P N"], items: Int[Array, " P"], angles: Float[Array, "P K"], compute: Compute
     ) -> Float[Array, "P N"]:
         q, k, v = jnp.unstack(project(self.attention_norm(x), self.qkv).reshape(len(x), 3, self.heads, -1), axis=1)
         backend, interpret = compute.vision_attention_backend, compute.interpret
@@ -73,8 +73,10 @@ class Vision(nnx.Module):
         times = frame * _frequencies(x.shape[-1] // 2)
         x += jnp.where(frames > 1, jnp.concatenate([jnp.sin(times), jnp.cos(times)], axis=-1), 0)[:, None]
 
-        turns = jnp.stack([column, row], axis=-1).reshape(-1, 1, 2) * _frequencies(self.head_width // 4)[:, None]
-        items, angles = jnp.repeat(jnp.arange(len(grids)) - patches.numbers, QUAD), lax.collapse(turns, 1)
+        channel = jnp.arange(self.head_width)  # a pair of them turns by the column, and the next by the row
+        place = jnp.where(channel % 4 < 2, column.reshape(-1, 1), row.reshape(-1, 1))
+        angles = place * jnp.repeat(_frequencies(self.head_width // 4), 4)
+        items = jnp.repeat(jnp.arange(len(grids)) - patches.numbers, QUAD)
 
         def apply(x: Array, block: Block) -> tuple[Array, None]:
             return block(x, items, angles, compute), None
@@ -98,11 +100,10 @@ def _frequencies(count: int) -> Array:
     return LONGEST_WAVE ** (-jnp.arange(count) / count)
 
 
-def _rotate(x: Float[Array, "P H K"], angles: Float[Array, "P pairs"]) -> Float[Array, "P H K"]:
-    """Turns each adjacent pair of channels by its angle."""
-    even, odd = jnp.unstack(x.reshape(*x.shape[:2], -1, 2), axis=-1)
-    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
-    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape).astype(x.dtype)
+def _rotate(x: Float[Array, "P H K"], angles: Float[Array, "P K"]) -> Float[Array, "P H K"]:
+    """Turns each adjacent pair of channels by its angle. A last axis of 2 would waste a TPU's lanes."""
+    partner = jnp.where(jnp.arange(x.shape[-1]) % 2, jnp.roll(x, 1, axis=-1), -jnp.roll(x, -1, axis=-1))
+    return (x * jnp.cos(angles)[:, None] + partner * jnp.sin(angles)[:, None]).astype(x.dtype)
 
 
 def _gelu(x: Array, approximate: bool) -> Array:
