@@ -57,6 +57,11 @@ def after(seconds: float, action: Callable[[], object]) -> threading.Timer:
     return timer
 
 
+def check_version(found: int, known: int, source: object) -> None:
+    if found != known:
+        raise UserError(f"{source} has format version {found}, and this k3jax reads {known}; upgrade k3jax")
+
+
 def warn(message: str) -> None:
     print(f"WARNING: {message}", file=sys.stderr, flush=True)
 

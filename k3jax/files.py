@@ -7,7 +7,6 @@ import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from k3jax.errors import StorageError
 from k3jax.storage import GCS, Folder
 
 READ_AHEAD_BYTES = 2**22
@@ -34,9 +33,7 @@ def read_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
     """Concurrently. Each is a path, a start and a stop, and must exist."""
     places = [(*_locate(path), start, stop) for path, start, stop in ranges]
     for folder, name, reading in [(folder, name, folder.start_read(name, *ends)) for folder, name, *ends in places]:
-        if (result := folder.wait(reading)).state != "value":
-            raise StorageError(f"{folder / name} went away while it was being read")
-        yield result.value
+        yield folder.finish_read(name, reading)
 
 
 def _locate(path: str) -> tuple[Folder, str]:

@@ -41,6 +41,7 @@ def prepare(arguments: Sequence[str]) -> None:
         help="shrink larger pictures; %(default)s by default",
     )
     add("--drop_bad_records", action="store_true", help="count them and go on, instead of stopping at the first")
+    add("--in_place", action="store_true", help="only index Megatron files, which must then stay where they are")
     add("--workers", type=int, metavar="N", help="cores to use; all by default")
     add("--shard", type=int, default=0, metavar="I", help="this job's number, from 0")
     add("--shards", type=int, default=1, metavar="N", help="jobs that share the work; the last to end merges it")
@@ -71,13 +72,17 @@ def prepare(arguments: Sequence[str]) -> None:
     found = find_inputs(flags.inputs, skip=[str(folder)])
     if found.corpora:
         raise UserError(f"{found.corpora[0]} is a prepared corpus already; give it to --data, or name only raw files")
-    settings = ("text_field", "image_field", "format", "held_out", "max_patches", "drop_bad_records")
+    settings = ("text_field", "image_field", "format", "held_out", "max_patches", "drop_bad_records", "in_place")
     recipe = Recipe(**{name: getattr(flags, name) for name in settings})
     files = list(identify(found.files, recipe.format))
+    if flags.in_place and (others := [file.file.path for file in files if not file.idx]):
+        raise UserError(f"--in_place is for Megatron files alone, and {others[0]} is none")
     with closing(Preparation(folder, files, recipe, tokenizer, flags.workers or usable_cores())) as preparation:
+        preparation.enlist(flags.shard, flags.shards)
         while not (manifest := preparation.result()):
             if preparation.work(flags.shard, flags.shards, merges_alone=not flags.wait):
                 continue
+            preparation.check_others(flags.shards)
             if not flags.wait and not preparation.result():
                 print(f"Shard {flags.shard} of {flags.shards} is done. The last to end will finish {folder}.")
                 return

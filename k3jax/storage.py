@@ -94,9 +94,12 @@ class Folder:
     def read_all(self, names: Iterable[str]) -> Iterator[bytes]:
         """Concurrently. Each must exist."""
         for name, reading in [(name, self._store.read(name)) for name in names]:
-            if (result := self.wait(reading, timeout=None)).state != "value":
-                raise StorageError(f"{self / name} went away while it was being read")
-            yield result.value
+            yield self.finish_read(name, reading)
+
+    def finish_read(self, name: str, reading: Any) -> bytes:
+        if (result := self.wait(reading, timeout=None)).state != "value":
+            raise StorageError(f"{self / name} went away while it was being read")
+        return result.value
 
     def write(self, name: str, content: bytes | None) -> None:
         """None deletes."""

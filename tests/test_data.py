@@ -60,6 +60,11 @@ def test_every_token_comes_once_an_epoch_across_stage_changes(seed, monkeypatch)
     assert len(orders) == 5 or size < 12
 
 
+def test_no_number_of_lanes_repeats_one():
+    stream = Order(2 * 65_538, [0], [(0, 1)])
+    assert len({stream._lane_end(0, turn) % (2 * 65_538) for turn in range(65_538)}) == 65_538
+
+
 def test_reading_in_parts_equals_reading_at_once():
     stream = Order(11_031, [0], [(0, 4), (3000, 16)])
 
@@ -121,10 +126,10 @@ def test_evidence_rows_repeat_no_token_either(file):
     assert 150 < counts[:END].max() <= 200
 
 
-def test_one_file_gives_its_end_to_evaluation(tmp_path):
-    pipeline, phases = load(write(tmp_path / "a.txt", b"a" * 899 + b"b" * 100), tokens=4000)
-    assert held_out_counts(pipeline, phases[0].stage) == {ord("b"): 99, END: 1}
-    assert np.bincount(tokens_of(pipeline, phases)[:900])[ord("a") :].tolist() == [899, 1]
+def test_one_file_gives_its_start_to_evaluation(tmp_path):
+    pipeline, phases = load(write(tmp_path / "a.txt", b"b" * 101 + b"a" * 898), tokens=4000)
+    assert held_out_counts(pipeline, phases[0].stage) == {ord("b"): 100}
+    assert np.bincount(tokens_of(pipeline, phases)[:900])[ord("a") : ord("c")].tolist() == [898, 1]
 
 
 def test_a_document_s_side_of_the_split_depends_on_it_alone(file):
@@ -238,6 +243,16 @@ def test_a_long_stage_upsamples_long_documents_without_repeating_them_early(file
         [long / (long + short), 6 * long / (6 * long + short)], abs=0.01
     )
     assert np.bincount(tokens_of(pipeline, phases))[ord("A") : ord("E")].max() <= 5000
+
+
+def test_a_few_books_are_upsampled_too_and_another_share_held_out_is_other_data(file):
+    path = str(file([letter * 5000 for letter in "ABCD"] + ["a note" * 500]))
+    upsampling, fingerprints = Upsampling(min_tokens=4096, factor=6), set()
+    for share in (0.01, 0.02):
+        pipeline, _ = load(Data(paths=(path,), held_out=share), long_documents=upsampling)
+        assert [shelf.line.tokens for shelf in pipeline.shelves] == [3001, 20_004 - 23_005 // 20]
+        fingerprints.add(pipeline.sources["data"][0].manifest.fingerprint)
+    assert len(fingerprints) == 2
 
 
 def test_raw_files_are_prepared_once_and_again_when_they_change(file, capsys):

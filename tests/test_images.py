@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from corpora import BYTES, documents, load, prepared, write
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 
 from k3jax.config import Data, PatchBudget
 from k3jax.data.images import make_picture, open_image, shrunk_size
@@ -39,10 +39,12 @@ def pixels(picture):
     return canvas
 
 
-def rotated():
+def rotated(mistyped=False):
     exif = Image.Exif()
     exif[0x0112] = 6  # the camera was turned: a viewer turns it clockwise
-    return saved(np.rot90(QUARTERS), "JPEG", exif=exif, quality=100, subsampling=0)
+    exif[0x0131] = "abc"
+    tags = exif.tobytes().replace(b"\x01\x31", b"\x01\x1a") if mistyped else exif  # a resolution, as text
+    return saved(np.rot90(QUARTERS), "JPEG", exif=tags, quality=100, subsampling=0)
 
 
 def with_swapped_primaries():
@@ -58,6 +60,7 @@ SHOWN = {
     "palette": (saved(Image.fromarray(QUARTERS).quantize(4), "GIF"), QUARTERS),
     "CMYK": (saved(Image.fromarray(QUARTERS).convert("CMYK"), "JPEG", quality=100), QUARTERS),
     "rotated": (rotated(), QUARTERS),
+    "rotated, with an odd tag": (rotated(mistyped=True), QUARTERS),
     "colour profile": (with_swapped_primaries(), QUARTERS),
     "useless profile": (saved(QUARTERS, icc_profile=b"not one"), QUARTERS),
     "WebP": (saved(QUARTERS, "WEBP", lossless=True), QUARTERS),
@@ -69,6 +72,15 @@ def test_an_image_loads_as_a_viewer_shows_it_and_is_padded_with_black(name):
     picture = make_picture([open_image(SHOWN[name][0])])
     assert (picture.size, picture.grid, picture.tokens) == ((48, 32), (1, 4, 4), 4)
     np.testing.assert_allclose(pixels(picture)[0], np.pad(SHOWN[name][1], [(0, 24), (0, 8), (0, 0)]), atol=2)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation(orientation, kind):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = saved(QUARTERS, kind, exif=exif)
+    np.testing.assert_array_equal(open_image(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
@@ -185,6 +197,7 @@ def png_header(width, height):
         ({"images": ["huge.png"]}, "has image 1 .* more than the limit of 134,217,728 pixels"),
         ({"images": ["https://example.com/a.png"]}, "has image 1 .* is neither a path nor bytes"),
         ({"images": [["good.png", "small.png"]]}, "has image 1 .* frames of one size"),
+        ({"images": ["good.png"], "text": "\ud83d"}, "is not UTF-8"),
         ({"images": [["good.png"] * 5]}, "has a clip of 5 frames"),
         ({"images": ["good.png"], "text": "<image><image>"}, "has 1 images, but 2 of <image>"),
         ({"images": ["good.png"], "text": [None, "a"]}, "has 2 texts and 1 images"),

@@ -35,7 +35,7 @@ from k3jax.config import Data
 from k3jax.corpus import records
 from k3jax.corpus.arrays import Table, write_table
 from k3jax.corpus.inputs import find_inputs
-from k3jax.data.lines import Extent, Line
+from k3jax.data.lines import Line
 from k3jax.errors import UserError
 from k3jax.prepare import prepare
 from k3jax.storage import Folder
@@ -111,16 +111,17 @@ def test_a_tree_of_text_files_gives_it_too(clean, tmp_path):
     assert corpus.manifest.totals.dropped.counts == {"binary": 1, "empty": 1}
 
 
-def test_a_json_source_file_is_one_document(tmp_path):
-    sources = ['{\n  "text": "a label"\n}\n', '{"name": "package"}\n', "[1, 2]"]
-    for number, text in enumerate(sources):
+def test_a_json_file_is_a_record_or_a_source_file(tmp_path):
+    sources = ['{\n  "label": {\n"text": "x"}\n}\n', '{"options": {"type": "text"}}\n', '[{"type": "text"}]']
+    for number, text in enumerate([*sources, json.dumps({"text": "é"}, indent=2), '{"text": ["One.", "Two."]}']):
         write(tmp_path / f"t/{number}.json", text.encode())
-    assert sorted(texts_of(prepared(tmp_path / "t"))) == sorted(sources)
+    assert sorted(texts_of(prepared(tmp_path / "t"))) == sorted([*sources, "é", "One.\n\nTwo."])
 
 
 def test_files_folders_and_globs(tmp_path):
     for name in ("a.txt", "b [1].md", "deep/c.txt", ".git/config", ".hidden"):
-        write(tmp_path / name, b"text")
+        write(tmp_path / "t" / name, b"text")
+    tmp_path = write_megatron(tmp_path / "t", [[[1]]])  # beside the folder, and no part of it
 
     def found(*patterns, skip=()):
         files = find_inputs([f"{tmp_path}{pattern}" for pattern in patterns], skip).files
@@ -160,6 +161,7 @@ BAD = {
     "f.jsonl": (CLEAN + b'{"text": 7}', "line 122 has a value of type int in 'text'"),
     "g.jsonl": (CLEAN.decode().encode("utf-16"), "line 1 is not UTF-8"),
     "h.json": (json.dumps([{"text": text} for text in TEXTS], indent=1).encode(), "is one JSON array"),
+    "first.json": (b'{"text": "cut\n' + CLEAN, "line 1 is not one JSON object"),
     "i.jsonl.gz": (gzip.compress(CLEAN)[:-3], r"line \d+ is cut short or damaged"),
     "j.jsonl.zst": (zstd.compress(CLEAN) + zstd.compress(CLEAN)[:-50], r"line \d+ is cut short or damaged"),
     "k.jsonl.zst": (b"", "is cut short or damaged"),
@@ -280,6 +282,8 @@ def test_the_command_prints_a_summary_and_overwrites_nothing(tmp_path, capsys):
         [sys.executable, "-m", "k3jax.prepare", path, out, "--shard=1", "--shards=2"], capture_output=True, text=True
     )
     assert (done.returncode, done.stdout.split(".")[0]) == (0, "Shard 1 of 2 is done")
+    with pytest.raises(UserError, match=r"shard 1 of .* last ran with other settings or files"):
+        prepare([str(path), out, "--shard=2", "--shards=3", "--wait"])
     prepare([str(path), out, "--shards=2"])
     summary, lengths = capsys.readouterr().out, [len(text.encode()) + 1 for text in TEXTS]
     for line in (
@@ -335,8 +339,8 @@ def test_megatron_files_are_read_where_they_lie_with_large_ids_and_offsets(tmp_p
     )
     sequences = [[ids[:1], ids[1:] + [end] * appends_end] for ids in (*expected, expected[0])]
     write_megatron(tmp_path / "a_text_document", [[], *sequences[:500], [[]]], "<i4", gap=(2**32 + 4) * appends_end)
-    write_megatron(tmp_path / "b", sequences[500:], "<i4")
-    paths = (f"{tmp_path}/a_text_document", f"{tmp_path}/b.idx")
+    write_megatron(tmp_path / "İ/b", sequences[500:], "<i4")
+    paths = (f"{tmp_path}/a_text_document", f"{tmp_path}/İ/b.idx")
     pipeline, phases = load(Data(paths=paths, tokenizer=large_vocabulary))
     (in_place,), copied = pipeline.sources["data"], prepared(*paths, tokenizer=tokenizer, run_bytes=2**35)
     assert sorted(documents(in_place, end=end)) == sorted(expected)
@@ -360,6 +364,7 @@ def test_megatron_files_are_read_where_they_lie_with_large_ids_and_offsets(tmp_p
         (".bin", lambda content: content[:-2], "do not agree"),
         (".bin", lambda content: content + b"ab", "do not agree"),
         (".idx", lambda content: content[:-8], "is cut short"),
+        (".idx", lambda content: content[:26] + b"\1" + content[27:], "ends no document"),
         (".idx", lambda content: b"TNTIDX" + content, "is no Megatron index"),
         (".bin", lambda content: content[:-2] + b"\xff\xff", "document 2 has ids from 3 to 65535.*name the tokenizer"),
         (".bin", lambda content: content[:-2] + b"\x04\x01", "document 2 has ids from 3 to 260"),
@@ -373,7 +378,7 @@ def test_bad_megatron_files_are_named(tmp_path, suffix, change, message):
 
 
 def test_positions_past_32_bits_survive(tmp_path):
-    line = Line(Extent(None, part, 5, 2**31 + 5) for part in range(9))
+    line = Line([None], np.array([(0, part, 5, 2**31 + 5) for part in range(9)]))
     assert list(line.cut(2**34 - 2, 2**34 + 3)) == [(None, 7, 2**31 + 3, 2**31 + 5), (None, 8, 5, 8)]
     rows = 2**33 + 10 * np.arange(1000)[:, None] + [0, 7, 1]
     write_table(Folder(tmp_path), "table", rows)

@@ -1,7 +1,7 @@
 """What a run trains on."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -33,6 +33,8 @@ class Data:
     # For raw files. A prepared corpus has its own.
     text_field: str = "text"
     image_field: str | None = None  # by default "images" or "image"; "" reads none
+    format: Literal["text", "jsonl", "parquet"] | None = None  # by default from each file's name
+    drop_bad_records: bool = False
     held_out: HeldOut | None = None  # of the documents
     max_patches: Annotated[Count, Field(ge=16, le=MAX_PATCHES)] | None = None  # larger images are shrunk
     cache: str | None = None  # where they are prepared

@@ -10,7 +10,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_digest
 
 from k3jax.corpus import megatron
-from k3jax.corpus.interleaved import BadRecord, encode_interleaved
+from k3jax.corpus.interleaved import BadRecord, encode_interleaved, take_turns
 from k3jax.corpus.manifest import Dropped
 from k3jax.corpus.recipe import Piece, Recipe
 from k3jax.corpus.records import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, Reader, Record, is_junk
@@ -126,12 +126,14 @@ class Scanner:
                 f"has a value of type {type(text).__name__} in {self._recipe.text_field!r}; name another text_field"
             )
         if record.images or isinstance(text, list):
-            folder, limit = os.path.dirname(path), self._recipe.max_patches
-            tokens, attached = encode_interleaved(text, record.images, folder, self._tokenizer, limit)
-            if not len(tokens):
-                return "empty"
-            self._block.add_tokens(tokens, pictures=msgspec.msgpack.encode(attached) if attached else b"")
-            return None
+            turns = take_turns(text, record.images)
+            if any(isinstance(turn, list) for turn in turns):
+                tokens, attached = encode_interleaved(
+                    turns, os.path.dirname(path), self._tokenizer, self._recipe.max_patches
+                )
+                self._block.add_tokens(tokens, pictures=msgspec.msgpack.encode(attached))
+                return None
+            text = content = "".join(map(str, turns))
         if not text or text.isspace():
             return "null" if text is None else "empty"
         if len(content := text.encode() if text is content else content) > MAX_RECORD_BYTES:

@@ -49,17 +49,22 @@ def local_input(path: str) -> Input:
     return Input(path, status.st_size, str(status.st_mtime_ns))
 
 
-def _megatron_pair(path: str) -> list[str]:
+def megatron_pair(path: str) -> list[str]:
     """Megatron names a pair by its common prefix. Either file names it too."""
     stem, suffix = os.path.splitext(path)
     endings = [ending.upper() if suffix.isupper() else ending for ending in MEGATRON_SUFFIXES]
     return [(stem if suffix in endings else path) + ending for ending in endings]
 
 
+def _partners(matches: Sequence[str], prefix: str) -> list[str]:
+    halves = [match for match in matches if match.lower().endswith(MEGATRON_SUFFIXES)] if matches else [prefix]
+    return [file for half in halves for file in megatron_pair(half)]
+
+
 def _on_disk(pattern: str, skipped: tuple[str, ...]) -> list[Input]:
     path = os.path.expanduser(pattern)
     matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
-    matches += [file for match in matches or [path] for file in _megatron_pair(match) if os.path.isfile(file)]
+    matches += filter(os.path.isfile, _partners(matches, path))
     if not matches:
         siblings = [str(sibling) for sibling in Path(path).parent.glob("*")]
         raise UserError(f"nothing found at {pattern}; {suggest(path, siblings, 'name a file, a folder or a glob')}")
@@ -103,5 +108,5 @@ def _in_bucket(pattern: str, skipped: tuple[str, ...]) -> list[Input]:
         return not hidden and any(named.fullmatch("/".join(steps[:depth])) for depth in range(len(steps) + 1))
 
     names = list(filter(is_named, objects))
-    names += [file for name in names or [path] for file in _megatron_pair(name) if file in objects]
+    names += filter(objects.__contains__, _partners(names, path))
     return [Input(bucket / name, *objects[name]) for name in names if not f"{bucket / name}/".startswith(skipped)]

@@ -13,6 +13,8 @@ from k3jax.files import read_file
 from k3jax.storage import GCS
 from k3jax.tokenizers import Tokenizer
 
+Turns = list[str | list[Any]]  # texts, and the frames of each picture
+
 MARKER = "<image>"
 _NO_IMAGES = "; if that field holds no images, set image_field to ''"
 
@@ -34,13 +36,13 @@ def load_picture(frames: bytes, max_patches: int) -> Picture:
 
 
 def encode_interleaved(
-    text: Any, images: Any, folder: str, tokenizer: Tokenizer, max_patches: int
+    turns: Turns, folder: str, tokenizer: Tokenizer, max_patches: int
 ) -> tuple[np.ndarray, list[Attached]]:
     """Each picture is decoded once here, so that none can fail in training. Paths start from `folder`."""
     pieces, attached, length, room = [], list[Attached](), 0, MAX_RECORD_BYTES
-    for turn in _turns(text, images if isinstance(images, list) else [images] if images else []):
+    for turn in turns:
         if isinstance(turn, str):
-            tokens, room = tokenizer.encode(turn), room - len(turn)
+            room, tokens = room - len(turn.encode()), tokenizer.encode(turn)
         else:
             names = [frame if isinstance(frame, str) else "in bytes" for frame in turn]
             try:
@@ -54,24 +56,25 @@ def encode_interleaved(
             raise BadRecord(f"with its images {TOO_LARGE}")
         pieces.append(tokens)
         length += len(tokens)
-    return np.concatenate([np.zeros(0, np.int32), *pieces]), attached
+    return np.concatenate(pieces), attached
 
 
-def _turns(text: Any, images: list[Any]) -> list[str | list[Any]]:
-    """Texts, and the frames of each picture."""
+def take_turns(text: Any, images: Any) -> Turns:
+    """Texts that follow each other become paragraphs of one."""
+    images = images if isinstance(images, list) else [images] if images else []
     if isinstance(text, list):  # in step with the images, where null stands for the other kind
         if images and len(images) != len(text):
             raise BadRecord(f"has {len(text)} texts and {len(images)} images, which should be lists of one length")
         pairs = list(itertools.zip_longest(images, text))
     else:
         images = [image for image in images if image is not None]
-        first, *rest = (text or "").split(MARKER)
+        first, *rest = (text or "").split(MARKER) if images else [text]
         if rest and len(rest) != len(images):
             raise BadRecord(f"has {len(images)} images, but {len(rest)} of {MARKER} in its text")
         pairs = (
             [(None, first), *zip(images, rest, strict=True)] if rest else [*((x, None) for x in images), (None, first)]
         )
-    turns: list[str | list[Any]] = []
+    turns: Turns = []
     for image, words in pairs:
         if image is not None:
             frames = image if isinstance(image, list) else [image]
@@ -81,7 +84,7 @@ def _turns(text: Any, images: list[Any]) -> list[str | list[Any]]:
         if not isinstance(words, str | None):
             raise BadRecord(f"has a value of type {type(words).__name__} among its texts")
         if words:
-            turns.append(words)
+            turns.append(f"{turns.pop()}\n\n{words}" if turns and isinstance(turns[-1], str) else words)
     return turns
 
 

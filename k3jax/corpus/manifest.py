@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import numpy as np
+from jaxtyping import Int
 from tabulate import tabulate
 
 from k3jax.config.data import LONG_DOCUMENTS
-from k3jax.errors import UserError
+from k3jax.errors import UserError, check_version
 from k3jax.storage import Folder
 
 FORMAT_VERSION = 1
@@ -80,15 +82,21 @@ class Manifest(msgspec.Struct, kw_only=True):
     held_out: float
     max_patches: int
     totals: Totals
-    part_tokens: list[list[int]]  # on each shelf of each part
+    shelf_sizes: bytes  # `part_tokens`, as 64-bit numbers
     megatron_files: list[tuple[str, str]]  # the path and type of each .bin file that the parts point into
+
+    @property
+    def part_tokens(self) -> Int[np.ndarray, "parts shelves"]:
+        return np.frombuffer(self.shelf_sizes, "<i8").reshape(-1, SHELVES)
 
     @property
     def fingerprint(self) -> str:
         """Of all that a run reads. Names, formats, order and the number of jobs make no difference."""
         totals = self.totals
         shrunk_to = self.max_patches if totals.pictures else None
-        return digest(self.tokenizer["fingerprint"], totals.digest, totals.documents, totals.tokens, shrunk_to)
+        return digest(
+            self.tokenizer["fingerprint"], totals.digest, totals.documents, totals.tokens, self.held_out, shrunk_to
+        )
 
 
 def digest(*values: Any) -> str:
@@ -100,12 +108,10 @@ def read_manifest(folder: Folder) -> Manifest | None:
     if (content := folder.read(MANIFEST_FILE)) in (None, UNFINISHED):
         return None
     try:
-        stored = json.loads(content or b"")
-        if (version := stored["format_version"]) == FORMAT_VERSION:
-            return msgspec.convert(stored, Manifest, str_keys=True)
-    except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
+        check_version(json.loads(content or b"")["format_version"], FORMAT_VERSION, folder)
+        return msgspec.json.decode(content or b"", type=Manifest)
+    except (KeyError, TypeError, json.JSONDecodeError, UnicodeError, msgspec.DecodeError) as error:
         raise UserError(f"{folder / MANIFEST_FILE} is damaged ({error!r}); prepare the corpus again") from None
-    raise UserError(f"{folder} has format version {version}, and this k3jax reads {FORMAT_VERSION}; upgrade k3jax")
 
 
 def summarise(manifest: Manifest) -> str:

@@ -32,6 +32,8 @@ def read_header(index: Input) -> Index:
         raise UserError(f"{index.path} is no Megatron index of version {VERSION} with integer tokens")
     if not bounds or index.size < HEADER.size + 12 * sequences + 8 * bounds:
         raise UserError(f"{index.path} is cut short: it should list {sequences:,} sequences")
+    if sequences and bounds == 1:
+        raise UserError(f"{index.path} lists {sequences:,} sequences, but ends no document")
     return Index(TYPES[code], sequences, bounds - 1)
 
 
@@ -74,7 +76,10 @@ def _offsets(listing: BinaryIO, piece: Piece, index: Index, documents: range) ->
 
     bounds = read(12, "<i8", documents.start, len(documents) + 1)
     first, count = int(bounds[0]), int(bounds[-1] - bounds[0])
-    if first >= 0 and (np.diff(bounds) >= 0).all() and first + count <= index.sequences:
+    has_all = (documents.start > 0 or first == 0) and (
+        documents.stop < index.documents or bounds[-1] == index.sequences
+    )
+    if has_all and first >= 0 and (np.diff(bounds) >= 0).all() and first + count <= index.sequences:
         sizes, pointers = read(0, "<i4", first, count) * np.dtype(index.dtype).itemsize, read(4, "<i8", first, count)
         starts = np.cumsum([pointers[0] if count else 0, *sizes])
         is_last = documents.stop == index.documents and count > 0

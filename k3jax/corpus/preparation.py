@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import msgspec
+import numpy as np
 
 from k3jax.corpus import megatron
 from k3jax.corpus.manifest import FORMAT_VERSION, MANIFEST_FILE, UNFINISHED, Manifest, Totals, digest, read_manifest
@@ -17,6 +19,7 @@ from k3jax.storage import Folder
 from k3jax.tokenizers import Tokenizer, store_tokenizer
 
 WORK = "work"
+MAX_UNITS = 2**18  # of 64 MB: 16 TB of text
 
 
 def recipe_digest(files: Sequence[Piece], recipe: Recipe, tokenizer: Tokenizer) -> str:
@@ -31,11 +34,7 @@ class Preparation:
         self._digest, self._rounds_folder = (name := recipe_digest(files, recipe, tokenizer)), f"{WORK}/{name}"
         in_place = [(file.file.path, file.idx) for file in files if recipe.in_place and file.idx]
         self._megatron_files = [(path, megatron.read_header(index).dtype) for path, index in in_place]
-        # A unit goes by its own files, so that mending one file repeats little.
-        self._units = {
-            f"{WORK}/units/{digest(recipe_digest(unit, recipe, tokenizer), name if in_place else '')}": unit
-            for unit in plan_units(files, recipe.run_bytes)
-        }
+        self._files = files
         self._workers = Workers(folder, recipe, tokenizer, {path: n for n, (path, _) in enumerate(in_place)}, cores)
         self._claim()
 
@@ -56,7 +55,7 @@ class Preparation:
             if round_number and merges_alone:
                 job, jobs = 0, 1
             if not tasks:
-                self._finish(round_number)
+                self._finish()
                 return True
             if own := [task for number, task in tasks.items() if number % jobs == job]:
                 self._delete_before(round_number - 1)
@@ -67,8 +66,29 @@ class Preparation:
                 return True
             raise
 
+    def enlist(self, job: int, jobs: int) -> None:
+        if not self.result():
+            self._folder.write(f"{WORK}/jobs/{job}", f"{self._digest} of {jobs}".encode())
+
+    def check_others(self, jobs: int) -> None:
+        """Or each job would leave the end to another."""
+        for job in range(jobs):
+            if self._folder.read(f"{WORK}/jobs/{job}") not in (None, f"{self._digest} of {jobs}".encode()):
+                raise UserError(
+                    f"shard {job} of {self._folder} last ran with other settings or files; run every shard with the "
+                    "same flags, on files with the same paths, sizes and times"
+                )
+
     def close(self) -> None:
         self._workers.close()
+
+    @functools.cached_property
+    def _units(self) -> dict[str, list[Piece]]:
+        """Each goes by its own files, so that mending one file repeats little. File numbers depend on all."""
+        if len(units := plan_units(self._files, self._recipe)) > MAX_UNITS:
+            raise UserError("that is past the limit of about 16 TB for one corpus; prepare it as several")
+        whole = self._digest if self._megatron_files else ""
+        return {f"{WORK}/units/{digest(recipe_digest(u, self._recipe, self._tokenizer), whole)}": u for u in units}
 
     def _claim(self) -> None:
         if self._folder.read(MANIFEST_FILE) is None:
@@ -126,7 +146,7 @@ class Preparation:
                 f"{self._rounds_folder}/{round_number - 1}" if round_number > 1 else f"{WORK}/units"
             )
 
-    def _finish(self, round_number: int) -> None:
+    def _finish(self) -> None:
         if not (rounds := self._merges()):
             return
         parts = [msgspec.json.decode(x, type=Totals) for x in self._folder.read_all(m.name for m in rounds[-1])]
@@ -140,7 +160,7 @@ class Preparation:
             held_out=self._recipe.held_out,
             max_patches=self._recipe.max_patches,
             totals=totals,
-            part_tokens=[part.tokens for part in parts],
+            shelf_sizes=np.array([part.tokens for part in parts], "<i8").tobytes(),
             megatron_files=self._megatron_files,
         )
         self._folder.write(MANIFEST_FILE, msgspec.json.encode(manifest))

@@ -1,17 +1,22 @@
 """How a corpus is to be made, and the units of work that its inputs fall into."""
 
+import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from k3jax.config.data import HELD_OUT_SHARE, MAX_PATCHES
-from k3jax.corpus.inputs import Input
+from k3jax.corpus.inputs import Input, megatron_pair
+from k3jax.files import open_file
 
 Format = Literal["text", "jsonl", "json", "parquet", "megatron"]
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 FORMATS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
-USUAL_COMPRESSION, MAX_UNIT_FILES = 3, 10_000
+IMAGE_FIELDS = ("images", "image")
+USUAL_COMPRESSION, USUAL_IMAGE_WEIGHT = 3, 256  # bytes to work on, for each byte of a file
+MAX_UNIT_FILES = 10_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,11 @@ class Recipe:
     # These bound a worker's memory, and change nothing that a run reads.
     run_bytes: int = 2**26  # of input, sorted at once
     fan_bits: int = 6  # at most 2^fan_bits runs are merged at once
+
+    @property
+    def image_fields(self) -> list[str]:
+        names = IMAGE_FIELDS if self.image_field is None else [self.image_field]
+        return [name for name in names if name not in ("", self.text_field)]
 
 
 class Piece(NamedTuple):
@@ -52,28 +62,41 @@ def compression(path: str) -> str:
 
 def identify(files: Sequence[Input], named_format: Format | None = None) -> Iterator[Piece]:
     """Each file whole, and a Megatron pair as one."""
-    by_name = {(stem, suffix.lower()): file for file in files for stem, suffix in [os.path.splitext(file.path)]}
+    by_path = {file.path: file for file in files}
     for file in files:
-        stem, suffix = os.path.splitext(file.path.lower().removesuffix(compression(file.path)))
-        tokens, index = (by_name.get((file.path[: len(stem)], ending)) for ending in (".bin", ".idx"))
+        suffix = os.path.splitext(file.path.lower().removesuffix(compression(file.path)))[1]
+        tokens, index = map(by_path.get, megatron_pair(file.path))
         if named_format or not (tokens and index and file in (tokens, index)):
             yield Piece(file, named_format or FORMATS.get(suffix, "text"))
         elif file is tokens:
             yield Piece(file, "megatron", index)
 
 
-def plan_units(files: Sequence[Piece], run_bytes: int) -> list[list[Piece]]:
+def plan_units(files: Sequence[Piece], recipe: Recipe) -> list[list[Piece]]:
     """Small files together, and large ones in pieces where their format allows."""
     units: list[list[Piece]] = []
+    with_images: dict[str, bool] = {}  # by folder, as its first file of JSON Lines tells
     room = 0
     for whole in files:
-        compressed = compression(whole.file.path)
+        compressed, folder = compression(whole.file.path), os.path.dirname(whole.file.path)
         size = whole.file.size * (USUAL_COMPRESSION if compressed or whole.format in ("parquet", "megatron") else 1)
-        pieces = 1 if compressed or whole.format in ("text", "json") else max(1, -(-size // run_bytes))
+        if whole.format == "jsonl" and not compressed and size:
+            if folder not in with_images:
+                with_images[folder] = _names_images(whole.file, recipe)
+            size *= USUAL_IMAGE_WEIGHT if with_images[folder] else 1
+        pieces = 1 if compressed or whole.format in ("text", "json") else max(1, -(-size // recipe.run_bytes))
         for piece in range(pieces):
             if not units or size // pieces > room or len(units[-1]) == MAX_UNIT_FILES:
                 units.append([])
-                room = run_bytes
+                room = recipe.run_bytes
             units[-1].append(whole._replace(piece=piece, pieces=pieces))
             room -= size // pieces
     return units
+
+
+def _names_images(file: Input, recipe: Recipe) -> bool:
+    """A guess from its start, for the size of units alone."""
+    with contextlib.suppress(FileNotFoundError, PermissionError), open_file(file.path, file.size) as stream:
+        head = stream.read(2**16).decode(errors="ignore")
+        return any(re.search(rf'"{re.escape(name)}"\s*:[\s\[,nul]*"', head) for name in recipe.image_fields)
+    return False

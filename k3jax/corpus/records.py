@@ -2,11 +2,11 @@
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
 import json
 import lzma
-import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from k3jax.corpus.manifest import Dropped
-from k3jax.corpus.recipe import Piece, Recipe, compression
+from k3jax.corpus.recipe import IMAGE_FIELDS, Piece, Recipe, compression
 from k3jax.errors import UserError
 from k3jax.files import open_file
 from k3jax.storage import brief
@@ -30,7 +30,6 @@ else:
 MAX_RECORD_BYTES = 2**27  # some 30 times a document of a million tokens
 TOO_LARGE = f"is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one document"
 NOT_UTF8 = "is not UTF-8 text; save it as UTF-8"
-IMAGE_FIELDS = ("images", "image")
 HEAD_BYTES, BUFFER_BYTES, MAX_PARQUET_ROWS = 1024, 2**20, 256
 
 _ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # for files made with `zstd --long`
@@ -64,8 +63,7 @@ class Reader:
 
     def __init__(self, piece: Piece, recipe: Recipe, dropped: Dropped, advance: Callable[[int], None]) -> None:
         self.path, self._piece, self._recipe, self._dropped = piece.file.path, piece, recipe, dropped
-        image_fields = IMAGE_FIELDS if recipe.image_field is None else [recipe.image_field]
-        self._image_fields = [name for name in image_fields if name not in ("", recipe.text_field)]
+        self._image_fields = recipe.image_fields
         self._advance, self._advanced = advance, 0
         self._format, self._number = piece.format, 0
         self._before: int | None = None  # lines or rows before this piece
@@ -79,9 +77,7 @@ class Reader:
                     raise EOFError("it is empty")
                 else:
                     stream = _DECOMPRESSORS[kind](self._file)
-                    if self._format == "json":
-                        self._format = self._json_format(stream)
-                    yield from self._text(stream) if self._format == "text" else self._json_lines(stream)
+                    yield from {"text": self._text, "json": self._json, "jsonl": self._json_lines}[self._format](stream)
         except (*_DAMAGE, OSError) as error:
             if isinstance(error, FileNotFoundError | PermissionError):
                 self.refuse(0, f"cannot be read ({error.strerror})")
@@ -128,17 +124,23 @@ class Reader:
             line = error.object.count(b"\n", 0, error.start) + 1
             self.drop(0, "binary") if b"\0" in content else self.refuse(line, NOT_UTF8)
 
-    def _json_format(self, stream: BinaryIO) -> Any:
-        """A .json file holds lines of records, or is a source file like any other."""
-        head = stream.read(BUFFER_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
+    def _json(self, stream: BinaryIO) -> Iterator[Record]:
+        """A .json file holds lines of records, one record, or is a source file like any other."""
+        head, field = stream.read(BUFFER_BYTES), self._recipe.text_field
         stream.seek(0)
-        has_field = json.dumps(self._recipe.text_field, ensure_ascii=False).encode() in head
-        if has_field and re.match(rb"\[\s*\{", head):
-            self.refuse(0, "is one JSON array; save it with one object a line, or pass --format=text")
-            stream.seek(0, io.SEEK_END)
-        first, _, rest = head.partition(b"\n")
-        is_record = first.startswith(b"{") and (first.rstrip().endswith(b"}") or not rest)
-        return "jsonl" if is_record and (has_field or rest.lstrip().startswith(b"{")) else "text"
+        text = head.decode("utf-8-sig", "replace").lstrip()
+        lines = [_leading_object(line) for line in text.split("\n", 2)[:2]]
+        is_one_long_line = (
+            len(head) == BUFFER_BYTES and "\n" not in text and text.startswith("{") and f'"{field}":' in text
+        )
+        if any(field in line for line in lines) or (len(lines) == 2 and all(lines)) or is_one_long_line:
+            yield from self._json_lines(stream)
+        elif text.startswith("[") and field in _leading_object(text[1:].lstrip()):
+            self.refuse(0, "is one JSON array; save it with one object a line, or set the format to text")
+        elif isinstance(_leading_object(text).get(field), str) and len(head) < BUFFER_BYTES:
+            yield from self._unusual_line(head)
+        else:
+            yield from self._text(stream)
 
     def _json_lines(self, stream: BinaryIO) -> Iterator[Record]:
         wanted = (self._recipe.text_field, *self._image_fields)
@@ -221,6 +223,12 @@ class Reader:
         done = min(done, self._piece.size)
         self._advance(done - self._advanced)
         self._advanced = done
+
+
+def _leading_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.JSONDecoder().raw_decode(text)[0] if text.startswith("{") else {}
+    return {}
 
 
 def _read_up_to(stream: BinaryIO, limit: int) -> bytes:

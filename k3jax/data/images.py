@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt8
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from k3jax.config.data import MAX_PATCHES
 from k3jax.tokenizers import Tokenizer
@@ -19,6 +19,8 @@ PATCH, MERGE = 14, 2  # pixels on a patch's side, and patches on a token's
 MAX_FRAME_PATCHES, MAX_SIDE_PATCHES, MAX_FRAMES = 16_384, 512, 4
 MAX_PIXELS = 2**27  # of a file
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none of them starts another program
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
+UPRIGHT = {orientation: Image.Transpose[turn] for orientation, turn in enumerate(_TURNS, start=2)}  # by EXIF's number
 CHESS_SQUARE, CHESS_SHADES = 8, (255, 180)
 
 
@@ -110,7 +112,9 @@ def _caption(tokenizer: Tokenizer, width: int, height: int) -> np.ndarray:
 
 def as_shown(image: Image.Image) -> Image.Image:
     """Upright, in sRGB, and RGBA if it has transparency."""
-    image, profile = ImageOps.exif_transpose(image), image.info.get("icc_profile")
+    # `ImageOps.exif_transpose` also writes the tags out again, and fails on many cameras' odd ones.
+    profile, turn = image.info.get("icc_profile"), UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image = image if turn is None else image.transpose(turn)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
     shown = image.convert("RGBA" if image.has_transparency_data else "RGB")

@@ -1,11 +1,10 @@
 """Lines: documents laid end to end, which can be read at any position. Rows are packed from their spans."""
 
-import bisect
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from k3jax.corpus.parts import Corpus
 from k3jax.data.rows import PADDING, Item, Row, empty_row
@@ -20,18 +19,28 @@ class Extent(NamedTuple):
 
 
 class Line:
-    def __init__(self, extents: Iterable[Extent]) -> None:
-        self.extents = [extent for extent in extents if extent.stop > extent.start]
-        self._starts = [0, *itertools.accumulate(extent.stop - extent.start for extent in self.extents)]
-        self.tokens = self._starts[-1]
+    def __init__(self, corpora: Sequence[Corpus], extents: Int[np.ndarray, "N 4"]) -> None:
+        """Each extent is a corpus's number, a part, a start and a stop."""
+        self.corpora, self.extents = corpora, extents[extents[:, 3] > extents[:, 2]]
+        self._starts = np.append(0, np.cumsum(self.extents[:, 3] - self.extents[:, 2]))
+        self.tokens = int(self._starts[-1])
+
+    @classmethod
+    def join(cls, lines: Sequence["Line"]) -> "Line":
+        return cls(lines[0].corpora, np.concatenate([line.extents for line in lines]))
+
+    def part(self, start: int, stop: int) -> "Line":
+        starts = self.extents[:, 2:3]
+        ends = np.clip(starts + [start, stop] - self._starts[:-1, None], starts, self.extents[:, 3:])  # noqa: RUF005
+        return Line(self.corpora, np.hstack([self.extents[:, :2], ends]))
 
     def cut(self, start: int, stop: int) -> Iterator[Extent]:
         """Those of that stretch, as far as the line goes."""
-        index, stop = bisect.bisect_right(self._starts, start) - 1, min(stop, self.tokens)
+        index, stop = int(self._starts.searchsorted(start, "right")) - 1, min(stop, self.tokens)
         while start < stop:
-            extent, end = self.extents[index], min(stop, self._starts[index + 1])
-            shift = extent.start - self._starts[index]
-            yield Extent(extent.corpus, extent.part, start + shift, end + shift)
+            corpus, part, first, _ = self.extents[index].tolist()
+            shift, end = first - int(self._starts[index]), min(stop, int(self._starts[index + 1]))
+            yield Extent(self.corpora[corpus], part, start + shift, end + shift)
             start, index = end, index + 1
 
 

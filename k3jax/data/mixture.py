@@ -4,13 +4,16 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from k3jax.config import Data, Stage
-from k3jax.corpus.manifest import HELD_OUT, SHELF_LENGTHS, SHELVES
+from k3jax.corpus.manifest import SHELF_LENGTHS
 from k3jax.corpus.parts import Corpus
-from k3jax.data.lines import Extent, Line
+from k3jax.data.lines import Line
 from k3jax.errors import UserError
 
-MIN_TOKENS, MIN_CUT_TOKENS, MIN_SHELF_WINDOWS = 100, 4096, 2
+MIN_TOKENS, MIN_HELD_OUT_TOKENS, MIN_CUT_TOKENS = 100, 256, 4096
+MIN_SHELF_WINDOWS = 2
 
 
 class Shelf(NamedTuple):
@@ -32,29 +35,36 @@ class SourceText(NamedTuple):
 
 def shelve(name: str, corpora: Sequence[Corpus], stages: Sequence[Stage]) -> SourceText:
     """A shelf must fill a few of the longest rows, or else it stays with the shorter documents."""
-    extents: list[list[Extent]] = [[] for _ in range(SHELVES)]
-    for corpus in corpora:
-        for part, counts in enumerate(corpus.manifest.part_tokens):
-            for shelf, (count, stop) in enumerate(zip(counts, itertools.accumulate(counts), strict=True)):
-                if count:
-                    extents[shelf].append(Extent(corpus, part, stop - count, stop))
-    held_out, *by_length = map(Line, extents)
+    held_out, *by_length = (Line(corpora, extents) for extents in _extents(corpora))
     if (tokens := sum(line.tokens for line in (held_out, *by_length))) < MIN_TOKENS:
         raise UserError(f"the source {name} holds only {tokens} tokens; it needs at least {MIN_TOKENS}")
-    held = [Line(extent for extent in extents[HELD_OUT] if extent.corpus is corpus) for corpus in corpora]
-    if not 0 < held_out.tokens <= 0.9 * tokens:  # too few documents for hashes to split: the last one is cut
-        everything = Line(itertools.chain(*extents))
-        kept = tokens - max(round(corpora[0].manifest.held_out * tokens), min(tokens // 20, MIN_CUT_TOKENS))
-        return SourceText([Shelf(name, 0, Line(everything.cut(0, kept)))], [Line(everything.cut(kept, tokens))])
+    held = [Line(corpora, held_out.extents[held_out.extents[:, 0] == number]) for number in range(len(corpora))]
+    share = round(corpora[0].manifest.held_out * tokens)
+    if held_out.tokens > 0.9 * tokens:
+        held, by_length[0] = [], Line.join([held_out, by_length[0]])
+    if sum(line.tokens for line in held) <= min(share // 4, MIN_HELD_OUT_TOKENS):  # too few documents to split by hash
+        index, line = max(enumerate(by_length), key=lambda found: found[1].tokens)
+        cut = min(max(share, min(tokens // 20, MIN_CUT_TOKENS)), line.tokens // 2)
+        held, by_length[index] = [*held, line.part(0, cut)], line.part(cut, line.tokens)
 
     wanted = {stage.long_documents.min_tokens for stage in stages if stage.long_documents.factor != 1}
     enough, shelves, stop = MIN_SHELF_WINDOWS * max(stage.seq_len for stage in stages), list[Shelf](), len(by_length)
     for index, least in reversed(list(enumerate(SHELF_LENGTHS))):
         shorter, these = (sum(line.tokens for line in lines) for lines in (by_length[:index], by_length[index:stop]))
         if these and (not shorter or (least in wanted and min(these, shorter) >= enough)):
-            line = Line(itertools.chain.from_iterable(line.extents for line in by_length[index:stop]))
+            line = Line.join(by_length[index:stop])
             shelves, stop = [Shelf(name, least if shorter else 0, line), *shelves], index
     return SourceText(shelves, [line for line in held if line.tokens])
+
+
+def _extents(corpora: Sequence[Corpus]) -> np.ndarray:
+    """Of each shelf of all their parts, as `Line` takes them."""
+    tables = []
+    for number, corpus in enumerate(corpora):
+        sizes = corpus.manifest.part_tokens.T
+        stops = sizes.cumsum(axis=0)
+        tables.append(np.stack(np.broadcast_arrays(number, np.arange(sizes.shape[1]), stops - sizes, stops), axis=-1))
+    return np.concatenate(tables, axis=1)
 
 
 def source_weights(data: Data, texts: dict[str, SourceText], stage: Stage) -> dict[str, float]:

@@ -57,7 +57,10 @@ class Order:
         offset, seed = self._shuffle(epoch)
         if turn == self._lanes - 1:
             return offset
-        lane = index_shuffle(turn, max_index=self._lanes - 2, seed=seed, rounds=4) if self._lanes > 2 else 0
+        # It is no permutation if `max_index` is a large power of 4. So that is odd, and a lane too many is passed by.
+        shuffle = functools.partial(index_shuffle, max_index=(self._lanes - 2) | 1, seed=seed, rounds=4)
+        if (lane := shuffle(turn)) == self._lanes - 1:
+            lane = shuffle(lane)
         return offset + (lane + 1) * self._lane_tokens
 
     def _draw(self, epoch: int) -> list[int]:

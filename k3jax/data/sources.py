@@ -53,7 +53,7 @@ def find_sources(data: Data, skip: Sequence[str]) -> dict[str, Holdings]:
     sources = {}
     for source in data.sources or [Source(name=SINGLE, paths=data.paths)]:
         found, recipe = find_inputs(source.paths, skip), _recipe(data, source.text_field or data.text_field)
-        files = list(identify(found.files))
+        files = list(identify(found.files, recipe.format))
         # Megatron files are only indexed. Their tokens stay where they are.
         kinds = ((in_place, [file for file in files if bool(file.idx) == in_place]) for in_place in (False, True))
         raw = [(group, dataclasses.replace(recipe, in_place=in_place)) for in_place, group in kinds if group]
@@ -92,7 +92,9 @@ def _prepare(
 
 def _recipe(data: Data, text_field: str) -> Recipe:
     given = {
-        name: value for name in ("image_field", "held_out", "max_patches") if (value := getattr(data, name)) is not None
+        name: value
+        for name in ("image_field", "format", "drop_bad_records", "held_out", "max_patches")
+        if (value := getattr(data, name)) is not None
     }
     return Recipe(text_field=text_field, **given)
 

@@ -32,7 +32,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     if "://" not in name and not os.path.exists(os.path.expanduser(name)):
         from k3jax.tokenizers.hub import download
 
-        return _from_files(name, download(name, (HUGGING_FACE_FILE, TIKTOKEN_FILE), SETTINGS_FILE))
+        return _from_files(name, download(name, (TIKTOKEN_FILE, HUGGING_FACE_FILE), SETTINGS_FILE))
     folder = Folder(name)
     if not (folder.local and folder.local.is_file()) and (found := read_tokenizer(folder)):
         return found

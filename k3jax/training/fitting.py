@@ -31,8 +31,13 @@ def load_data(config: Config, stored: Run | None = None, say: Callable[[str], No
     holdings = on_all_hosts(lambda: find_sources(data, skip=own))
     tokenizer = on_all_hosts(lambda: _choose_tokenizer(config, stored, holdings.values()))
     check_same_on_all_hosts({"the tokenizer's fingerprint": tokenizer.fingerprint})
+    if stored and _has_preset_s_vocabulary(config):  # it may have come from first weights, which are no longer named
+        config = dataclasses.replace(
+            config, model=dataclasses.replace(config.model, vocab_size=stored.config.model.vocab_size)
+        )
+    least = config.model.vocab_size if stored or config.start.weights else 0
     courses = make_courses(config, tokenizer)
-    fit_to_data(config, tokenizer, courses)  # refuses bad settings before the slow part
+    fit_to_data(config, tokenizer, courses, (), least)  # refuses bad settings before the slow part
 
     # So that a new machine need not download and prepare it all again.
     in_bucket = any(path.startswith(GCS) for path in data.all_paths)
@@ -40,7 +45,9 @@ def load_data(config: Config, stored: Run | None = None, say: Callable[[str], No
     sources = {name: open_source(holdings[name], tokenizer, cache, say) for name in sorted(holdings)}
     fingerprint = digest({name: [c.manifest.fingerprint for c in corpora] for name, corpora in sources.items()})
     check_same_on_all_hosts({"the corpus's fingerprint": fingerprint})
-    config = fit_to_data(config, tokenizer, courses, [corpus for corpora in sources.values() for corpus in corpora])
+    config = fit_to_data(
+        config, tokenizer, courses, [corpus for corpora in sources.values() for corpus in corpora], least
+    )
     return Loaded(config, Pipeline(config, sources, tokenizer, courses), fingerprint)
 
 
@@ -51,7 +58,11 @@ def make_courses(config: Config, tokenizer: Tokenizer) -> list[Course]:
 
 
 def fit_to_data(
-    config: Config, tokenizer: Tokenizer | None, courses: Sequence[Course], corpora: Sequence[Corpus] = ()
+    config: Config,
+    tokenizer: Tokenizer | None,
+    courses: Sequence[Course],
+    corpora: Sequence[Corpus] = (),
+    least_vocabulary: int = 0,
 ) -> Config:
     """Without a tokenizer, as in a plan that names no data, the model's vocabulary stands."""
     totals, model = Totals.of(corpus.manifest.totals for corpus in corpora), config.model
@@ -61,15 +72,17 @@ def fit_to_data(
     vision = model.vision if any(stage.patches.row for stage in stages) else None
     if tokenizer:
         vision = vision and dataclasses.replace(vision, placeholder=tokenizer.media.pad)
-        preset = PRESETS.get(config.preset or "")
-        if preset and model.vocab_size == preset.model.vocab_size:  # first weights keep their larger one
-            least = model.vocab_size if config.start.weights else 0
-            model = dataclasses.replace(model, vocab_size=max(tokenizer.vocab_size, least))
+        if _has_preset_s_vocabulary(config):
+            model = dataclasses.replace(model, vocab_size=max(tokenizer.vocab_size, least_vocabulary))
         if model.vocab_size < tokenizer.vocab_size:
             raise UserError(
                 f"model.vocab_size is below the tokenizer's {tokenizer.vocab_size} (got {model.vocab_size})"
             )
     return dataclasses.replace(config, stages=stages, model=dataclasses.replace(model, vision=vision))
+
+
+def _has_preset_s_vocabulary(config: Config) -> bool:
+    return config.preset in PRESETS and config.model.vocab_size == PRESETS[config.preset].model.vocab_size
 
 
 def _fit_stage(stage: Stage, course: Course, totals: Totals) -> Stage:

@@ -1,5 +1,6 @@
 """A job from start to end: check, resume, then each stage's steps and evaluation."""
 
+import functools
 import re
 from contextlib import ExitStack, closing
 
@@ -43,7 +44,8 @@ def train(config: Config, request: Request) -> None:
         workdir = Folder(config.workdir)
         free_version = on_leader(lambda: wait_until_free(workdir, say))
         contents = on_leader(lambda: read_contents(workdir))
-        config, pipeline, fingerprint = load_data(config, contents.run, say)
+        config, pipeline, fingerprint = load_data(config, contents.run, functools.partial(_say_and_allow, supervisor))
+        supervisor.expect_setup("starting")
         resumption = plan_resumption(contents, config, request)
         check_corpus(config.workdir, contents.run, fingerprint)
         source = None if resumption.steps else on_leader(lambda: check_weights(config))
@@ -80,6 +82,11 @@ def train(config: Config, request: Request) -> None:
             if phase.ends_with(steps):
                 trainer.evaluate(phase, state)
     say(f"Saved step {max(start, last_step)} in {workdir}.")
+
+
+def _say_and_allow(supervisor: Supervisor, preparing: str) -> None:
+    say(preparing)
+    supervisor.expect_setup("preparing the data", usual_seconds=24 * 3600)
 
 
 def _plan_work(job: Job, start: int, last_step: int) -> dict[Phase, range]:

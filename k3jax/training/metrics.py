@@ -83,7 +83,7 @@ def _file_names(workdir: Folder) -> list[str]:
 
 
 def _newest_first(content: bytes) -> Iterator[tuple[int, Row]]:
-    """Each row with its line's end. A crash may cut or garble those after the last save, which a resume drops anyway."""
+    """Each row with its line's end. A crash may garble those after the last save, which a resume drops anyway."""
     end = len(content)
     while end:
         start = content.rfind(b"\n", 0, end - 1) + 1

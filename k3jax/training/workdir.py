@@ -7,7 +7,7 @@ from typing import Any
 
 from k3jax.config import Config
 from k3jax.config.loading import flatten, unflatten
-from k3jax.errors import UserError
+from k3jax.errors import UserError, check_version
 from k3jax.storage import Folder
 from k3jax.tokenizers import STORED, Bytes, Tokenizer, read_tokenizer, stored_tokenizer
 
@@ -93,8 +93,7 @@ def saved_tokenizer(source: str) -> Tokenizer | None:
 
 
 def check_format(version: int, source: object) -> None:
-    if version != FORMAT_VERSION:
-        raise UserError(f"{source} has format version {version}, and this k3jax reads {FORMAT_VERSION}; upgrade k3jax")
+    check_version(version, FORMAT_VERSION, source)
 
 
 def write_run(workdir: Folder, run: Run) -> None:
