@@ -71,7 +71,7 @@ def parse_command(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[st
 
 def _read_text(path: str) -> str:
     try:
-        return Path(path).expanduser().read_bytes().decode("utf-8-sig")
+        return Path(path).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {path} as UTF-8 ({error})") from None
 
