@@ -1,22 +1,22 @@
 """A cross-modal task in a few minutes on a laptop CPU: each key is in the text, and its value only in an image.
 
-Evaluation also reports the accuracy with the images blanked. The last stage shows all eight values in each row,
-so that a model that sees none of them can still reach chance.
+It starts with four symbols: with eight, a run may learn which values a row has, but never whose they are. The last
+stage shows all eight values in each row, so that with its images blanked a model can still reach chance.
 """
 
 from k3jax.config import Budget, Compute, Config, Data, Evaluation, Evidence, Logging, Stage, Task
 
 
-def pictures(facts: int) -> Evidence:
+def pictures(facts: int, symbols: int) -> Evidence:
     task = Task(name="picture_recall", difficulty={"pixels": 28})
-    return Evidence(share=1, tasks=(task,), facts=facts, symbols=8, answer_weight=0.5)
+    return Evidence(share=1, tasks=(task,), facts=facts, symbols=symbols, answer_weight=0.8)
 
 
 config = Config(
     stages=(
-        Stage(name="64", seq_len=64, share=0.5, evidence=pictures(3)),
-        Stage(name="128", seq_len=128, share=0.3, evidence=pictures(6)),
-        Stage(name="512", seq_len=512, share=0.2, evidence=pictures(8)),
+        Stage(name="64", seq_len=64, share=0.4, evidence=pictures(facts=3, symbols=4)),
+        Stage(name="128", seq_len=128, share=0.4, evidence=pictures(facts=6, symbols=8)),
+        Stage(name="512", seq_len=512, share=0.2, evidence=pictures(facts=8, symbols=8)),
     ),
     preset="nano",
     workdir="runs/multimodal",
