@@ -1,5 +1,6 @@
 """Runs on a mixture of users' own corpora, in real processes."""
 
+import dataclasses
 import gzip
 import json
 import os
@@ -14,11 +15,15 @@ from test_images import noise, saved
 from test_prepare import parquet
 
 import k3jax
+from k3jax.config import Start
 from k3jax.corpus.manifest import read_manifest
+from k3jax.errors import UserError
 from k3jax.plan import plan
 from k3jax.storage import Folder
-from k3jax.tokenizers import load_tokenizer
-from k3jax.training.workdir import saved_tokenizer
+from k3jax.tokenizers import load_tokenizer, store_tokenizer
+from k3jax.train import parse_command
+from k3jax.training.fitting import load_data
+from k3jax.training.workdir import Run, saved_tokenizer
 
 TOWER = {"width": 8, "layers": 1, "heads": 2, "head_width": 12, "mlp_width": 20, "table_side": 3}
 CONFIG = f"""
@@ -116,3 +121,16 @@ print(json.dumps([documents(corpus) for corpus in corpora]))
     whole, in_place = json.loads(read.splitlines()[-1])
     assert whole == documents(expected)
     assert sorted(bytes(ids).decode() for ids in in_place) == sorted(texts[60:])
+
+
+def test_weights_bring_their_tokenizer_or_are_refused(tmp_path):
+    weights, text = tmp_path / "checkpoints/5", write(tmp_path / "a.jsonl", random_texts(9))
+    flags = ["--config=quickstart.py", "--model=k3", f"--start.weights={weights}", f"--data={text}"]
+    config = parse_command([*flags, f"--workdir={tmp_path}/run"])[0]
+    with pytest.raises(UserError, match="holds no tokenizer"):
+        load_data(config)
+    write_ranks(weights / "tiktoken.model")
+    fitted, pipeline, fingerprint = load_data(config)
+    assert (pipeline.tokenizer.end_of_document, fitted.model.vocab_size) == (257, 163_840)
+    stored = Run(fitted, fingerprint, tokenizer=store_tokenizer(Folder(config.workdir), pipeline.tokenizer))
+    assert load_data(dataclasses.replace(config, start=Start()), stored).config.model == fitted.model

@@ -120,4 +120,6 @@ def _choose_tokenizer(config: Config, stored: Run | None, sources: Iterable[Hold
         if records[other]["fingerprint"] != records[owners[0]]["fingerprint"]:
             first, second = ("{name} ({fingerprint})".format(**records[owner]) for owner in (owners[0], other))
             raise UserError(f"{owners[0]} has the tokenizer {first}, but {other} has {second}; they must be the same")
+    if weights and not claims:
+        raise UserError(f"{weights} holds no tokenizer; name the one that its model reads with --data.tokenizer")
     return next(iter(claims.values()), Bytes())

@@ -60,7 +60,7 @@ def read_contents(workdir: Folder) -> Contents:
 
 def read_run(workdir: Folder) -> Run | None:
     if workdir.local and workdir.local.is_file():
-        raise UserError(f"{workdir} is a file; choose another --workdir")
+        raise UserError(f"{workdir} is a file, and a run needs a folder")
     if RUN_FILE not in workdir.names(RUN_FILE):
         return None
     try:
@@ -70,9 +70,7 @@ def read_run(workdir: Folder) -> Run | None:
         config, history = unflatten(stored["config"]), tuple(stored["history"])
         return Run(config, stored["corpus_fingerprint"], skipped, history, stored["tokenizer"])
     except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"{workdir / RUN_FILE} is not a k3jax run record ({error!r}); choose another --workdir"
-        ) from None
+        raise UserError(f"{workdir / RUN_FILE} is not a k3jax run record ({error!r}); name another folder") from None
 
 
 def find_saved(source: str) -> tuple[str, Run, tuple[int, ...]]:
@@ -89,7 +87,7 @@ def saved_tokenizer(source: str) -> Tokenizer | None:
     """Of a run, one of its checkpoints or a Hugging Face folder. None if that folder has no tokenizer's files."""
     workdir = _split_source(source)[0]
     run = None if workdir.local and workdir.local.is_file() else read_run(workdir)
-    return stored_tokenizer(workdir, run.tokenizer) if run else read_tokenizer(workdir)
+    return stored_tokenizer(workdir, run.tokenizer) if run else read_tokenizer(Folder(source))
 
 
 def check_format(version: int, source: object) -> None:
