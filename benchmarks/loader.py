@@ -19,7 +19,7 @@ from tabulate import tabulate
 from curricula import K3_STAGES
 from k3jax.config import PRESETS, Config, Data
 from k3jax.config.timeline import Timeline
-from k3jax.corpus import megatron
+from k3jax.corpus.formats import megatron
 from k3jax.data.layout import BatchLayout
 from k3jax.prepare import prepare
 from k3jax.training.fitting import load_data

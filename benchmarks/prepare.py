@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 import tokenizers
 from tabulate import tabulate
 
-from k3jax.corpus.records import zstd
+from k3jax.corpus.formats.reader import zstd
 from k3jax.corpus.workers import usable_cores
 from k3jax.tokenizers import HUGGING_FACE_FILE, load_tokenizer
 from k3jax.tokenizers.kimi import Kimi

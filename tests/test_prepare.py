@@ -32,9 +32,12 @@ from corpora import (
 from running import wait_until
 
 from k3jax.config import Data
-from k3jax.corpus import records
 from k3jax.corpus.arrays import Table, write_table
+from k3jax.corpus.formats.parquet import ParquetReader
+from k3jax.corpus.formats.reader import zstd
 from k3jax.corpus.inputs import find_inputs
+from k3jax.corpus.manifest import Dropped
+from k3jax.corpus.recipe import Piece, Recipe
 from k3jax.data.lines import Line
 from k3jax.errors import UserError
 from k3jax.prepare import prepare
@@ -44,7 +47,6 @@ from k3jax.tokenizers import load_tokenizer
 TEXTS = [*random_texts(120), "one\u2028line\x85and\x0cno more\0"]
 CLEAN = json_lines(TEXTS)
 HALVES = CLEAN[:9001], CLEAN[9001:]
-zstd = records.zstd
 
 
 def parquet(texts, kind=None, **options):
@@ -207,10 +209,10 @@ def test_a_huge_record_is_refused_without_being_read_whole(tmp_path, name):
 def test_one_large_row_group_is_streamed(tmp_path):
     texts = [np.random.default_rng(n).bytes(10_000).hex() for n in range(2000)]
     path, pool, most = write(tmp_path / "a.parquet", parquet(texts, write_batch_size=16)), pa.default_memory_pool(), 0
-    piece = records.Piece(find_inputs([str(path)]).files[0], "parquet")
+    piece = Piece(find_inputs([str(path)]).files[0], "parquet")
     before = pool.bytes_allocated()
     tracemalloc.start()
-    for record in records.Reader(piece, records.Recipe(), records.Dropped(), lambda _: None).records():
+    for record in ParquetReader(piece, Recipe(), Dropped(), lambda _: None).records():
         assert record.text == texts[record.number - 1].encode()
         most = max(most, pool.bytes_allocated() - before + tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()

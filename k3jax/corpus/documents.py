@@ -9,14 +9,23 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_digest
 
-from k3jax.corpus import megatron
+from k3jax.corpus.formats import megatron
+from k3jax.corpus.formats.json_lines import JsonLinesReader, JsonReader
+from k3jax.corpus.formats.parquet import ParquetReader
+from k3jax.corpus.formats.reader import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, Reader, Record
+from k3jax.corpus.formats.text import TextReader, is_junk
 from k3jax.corpus.interleaved import BadRecord, encode_interleaved, take_turns
 from k3jax.corpus.manifest import Dropped
 from k3jax.corpus.recipe import Piece, Recipe
-from k3jax.corpus.records import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, Reader, Record, is_junk
 from k3jax.tokenizers import Tokenizer
 
 BLOCK_BYTES, DOCUMENT_BYTES = 2**19, 256  # a block stays in the processor's cache; each document has its overhead
+READERS: dict[str, type[Reader]] = {
+    "text": TextReader,
+    "json": JsonReader,
+    "jsonl": JsonLinesReader,
+    "parquet": ParquetReader,
+}
 SCHEMA = pa.schema(
     {
         "hash": pa.binary(16),
@@ -106,7 +115,7 @@ class Scanner:
             yield
 
     def _add_records(self, piece: Piece) -> Iterator[None]:
-        reader = Reader(piece, self._recipe, self.dropped, self._advance)
+        reader = READERS[piece.format](piece, self._recipe, self.dropped, self._advance)
         for record in reader.records():
             try:
                 if reason := self._add(record, reader.path):

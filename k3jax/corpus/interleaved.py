@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from k3jax.corpus.records import MAX_RECORD_BYTES, TOO_LARGE
+from k3jax.corpus.formats.reader import MAX_RECORD_BYTES, TOO_LARGE
 from k3jax.data.images import MAX_FRAMES, ImageError, Picture, make_picture, open_image, spell
 from k3jax.files import read_file
 from k3jax.storage import GCS

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
-from k3jax.corpus import megatron
+from k3jax.corpus.formats import megatron
 from k3jax.corpus.manifest import FORMAT_VERSION, MANIFEST_FILE, UNFINISHED, Manifest, Totals, digest, read_manifest
 from k3jax.corpus.parts import PARTS, part_name
 from k3jax.corpus.recipe import Piece, Recipe, plan_units
@@ -58,7 +59,7 @@ class Preparation:
                 self._finish()
                 return True
             if own := [task for number, task in tasks.items() if number % jobs == job]:
-                self._delete_before(round_number - 1)
+                self._delete_inputs(round_number - 1)
                 self._workers.run(own, f"Merging, round {round_number}" if round_number else "Tokenising")
             return bool(own)
         except OSError:
@@ -101,15 +102,13 @@ class Preparation:
         """Its number, and its unfinished tasks by theirs. Round 0 scans. After the last there are no tasks."""
         done = set(self._folder.names(f"{WORK}/"))
         if f"{self._rounds_folder}/runs.json" not in done:
-            runs = collections.defaultdict(list)
-            for name in sorted(done):
-                unit, _, run = name.rpartition("/")
-                if run == LAST or run.isdecimal():  # and not a write that was cut short
-                    runs[unit].append(name)
-            scans = enumerate(Scan(name, pieces, len(runs[name])) for name, pieces in self._units.items())
-            if pending := {number: scan for number, scan in scans if f"{scan.name}/{LAST}" not in done}:
+            found = [match for name in done if (match := re.fullmatch(rf"(.+)/(\d+)({re.escape(LAST)})?", name))]
+            written = collections.Counter(run[1] for run in found)
+            last = {run[1]: int(run[2]) for run in found if run[3]}  # a listing may miss what is written meanwhile
+            scans = enumerate(Scan(unit, pieces, written[unit]) for unit, pieces in self._units.items())
+            if pending := {number: scan for number, scan in scans if scan.name not in last}:
                 return 0, {**pending}
-            names = [name for unit in self._units for name in runs[unit]]
+            names = [f"{unit}/{n}{LAST * (n == last[unit])}" for unit in self._units for n in range(last[unit] + 1)]
             self._folder.create(f"{self._rounds_folder}/runs.json", msgspec.json.encode(names))
         if not (rounds := self._merges()):
             return 0, {}
@@ -139,12 +138,11 @@ class Preparation:
             rounds.append(merges)
         return rounds
 
-    def _delete_before(self, round_number: int) -> None:
-        """The runs that only this round has read."""
+    def _delete_inputs(self, round_number: int) -> None:
+        """Of a round that is done."""
         if round_number > 0:
-            self._folder.delete_folder(
-                f"{self._rounds_folder}/{round_number - 1}" if round_number > 1 else f"{WORK}/units"
-            )
+            earlier = f"{self._rounds_folder}/{round_number - 1}"
+            self._folder.delete_folder(earlier if round_number > 1 else f"{WORK}/units")
 
     def _finish(self) -> None:
         if not (rounds := self._merges()):

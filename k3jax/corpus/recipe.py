@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+import pyarrow.parquet
+
 from k3jax.config.data import HELD_OUT_SHARE, MAX_PATCHES
 from k3jax.corpus.inputs import Input, megatron_pair
 from k3jax.files import open_file
@@ -16,7 +18,7 @@ COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 FORMATS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
 IMAGE_FIELDS = ("images", "image")
 USUAL_COMPRESSION, USUAL_IMAGE_WEIGHT = 3, 256  # bytes to work on, for each byte of a file
-MAX_UNIT_FILES = 10_000
+MAX_UNIT_FILES, FEW_FILES = 10_000, 256
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,6 +87,8 @@ def plan_units(files: Sequence[Piece], recipe: Recipe) -> list[list[Piece]]:
                 with_images[folder] = _names_images(whole.file, recipe)
             size *= USUAL_IMAGE_WEIGHT if with_images[folder] else 1
         pieces = 1 if compressed or whole.format in ("text", "json") else max(1, -(-size // recipe.run_bytes))
+        if whole.format == "parquet" and pieces > 1 and len(files) <= FEW_FILES:  # or some cores would get nothing
+            pieces = min(pieces, _row_groups(whole.file))
         for piece in range(pieces):
             if not units or size // pieces > room or len(units[-1]) == MAX_UNIT_FILES:
                 units.append([])
@@ -92,6 +96,13 @@ def plan_units(files: Sequence[Piece], recipe: Recipe) -> list[list[Piece]]:
             units[-1].append(whole._replace(piece=piece, pieces=pieces))
             room -= size // pieces
     return units
+
+
+def _row_groups(file: Input) -> int:
+    """Its reader will say what is wrong with it."""
+    with contextlib.suppress(pyarrow.ArrowException, PermissionError), open_file(file.path, file.size) as stream:
+        return max(1, pyarrow.parquet.read_metadata(stream).num_row_groups)
+    return 1
 
 
 def _names_images(file: Input, recipe: Recipe) -> bool:

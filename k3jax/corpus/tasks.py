@@ -17,7 +17,7 @@ from k3jax.corpus.runs import join, read_runs, write_run
 from k3jax.storage import Folder
 from k3jax.tokenizers import Tokenizer
 
-LAST = "last"
+LAST = ".last"
 
 
 class Bench(NamedTuple):
@@ -33,7 +33,7 @@ class Bench(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
-    """Reads and tokenises a unit into runs, named by their number. The last is named `last`."""
+    """Reads and tokenises a unit into runs, named by their number. The last one's name says so."""
 
     name: str
     pieces: list[Piece]
@@ -67,7 +67,7 @@ class Scan:
                 else:
                     waiting.append(pool.submit(block.encode, bench.tokenizer, bench.recipe.in_place))
                     tables += finish(2 * bench.threads)
-            write_run(bench.folder, f"{self.name}/{LAST}", join([*tables, *finish(0)], scanner.dropped), 0)
+            write_run(bench.folder, f"{self.name}/{number}{LAST}", join([*tables, *finish(0)], scanner.dropped), 0)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ def describe(job: Job) -> str:
     mla_layers = len(model.mla_layers)
     source = " ".join(config.data.all_paths) or "Python's standard library"
     interpreted = " (interpreted)" if compute.interpret else ""
+    tower = f", vision {compute.vision_attention_backend}" if model.vision else ""
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     parts = [", a vision tower"] * bool(model.vision) + [", multi-token prediction"] * bool(config.mtp_weight)
     facts = {
@@ -31,7 +32,7 @@ def describe(job: Job) -> str:
         "Parameters": f"{blueprint.parameters:,}, of which {blueprint.active_parameters:,} active a token",
         "Devices": f"{jax.device_count()} x {device.device_kind}{hosts}, {blueprint.dtype}",
         "Kernels": f"KDA {compute.kda_backend}, attention {compute.attention_backend}, "
-        f"experts {compute.experts_backend}, loss {compute.loss_backend}{interpreted}",
+        f"experts {compute.experts_backend}, loss {compute.loss_backend}{tower}{interpreted}",
         "Optimiser": f"{config.optimizer.name}, peak rate {config.optimizer.peak_lr:g}",
         "Data": source,
         "Tokenizer": f"{tokenizer.name}, with a vocabulary of {model.vocab_size:,}",

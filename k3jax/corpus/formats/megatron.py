@@ -6,9 +6,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from k3jax.corpus.formats.reader import MAX_RECORD_BYTES, TOO_LARGE
 from k3jax.corpus.inputs import Input
 from k3jax.corpus.recipe import Piece
-from k3jax.corpus.records import MAX_RECORD_BYTES, TOO_LARGE
 from k3jax.errors import UserError
 from k3jax.files import open_file
 from k3jax.tokenizers import Tokenizer
