@@ -1,9 +1,11 @@
 """From a run, or a folder in the released layout, to a new such folder. The model is never loaded."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
 
+from k3jax.errors import UserError
 from k3jax.hf.config import CONFIG_FILE, make_config, parse, with_experts
 from k3jax.hf.reading import Release, bands
 from k3jax.hf.writing import Tensor, check_free, plan_shards, plan_tensors, write_folder
@@ -15,7 +17,7 @@ from k3jax.tokenizers import Bytes
 from k3jax.tokenizers.byte_files import byte_tokenizer_files
 from k3jax.training.checkpoints import first_sound
 from k3jax.training.slices import Slices
-from k3jax.training.workdir import saved_tokenizer
+from k3jax.training.workdir import CHECKPOINTS, RUN_FILE, saved_tokenizer
 
 WEIGHT_FILES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf")
 MAX_COMPANION_BYTES = 2**28
@@ -27,11 +29,19 @@ def export(source: WeightSource, destination: str, as_mxfp4: bool, shard_bytes: 
     """Returns the step that it took of a run, and what it wrote."""
     folder = LargeFiles(destination)
     check_free(folder)
+    _check_outside_checkpoints(folder)
     shards = plan_shards(plan_tensors(stored_blueprint(source), as_mxfp4), shard_bytes)
     if not source.run:
         _convert_release(source, folder, shards, as_mxfp4)
         return None, shards
     return first_sound(source.steps, lambda step: _export_step(source, step, folder, shards, as_mxfp4))[0], shards
+
+
+def _check_outside_checkpoints(folder: Folder) -> None:
+    path = folder / ""
+    for slash in re.finditer(f"(?<!/)/(?={CHECKPOINTS})", path):  # a bucket may have that name too
+        if (run := Folder(path[: slash.end()])).read(RUN_FILE) is not None:
+            raise UserError(f"{folder} is among the checkpoints that the run {run} deletes; choose another destination")
 
 
 def _export_step(source: WeightSource, step: int, folder: LargeFiles, shards: Shards, as_mxfp4: bool) -> None:

@@ -21,7 +21,7 @@ def open_file(path: str, size: int) -> BinaryIO:
 def read_file(path: str, limit: int) -> bytes | None:
     """None if there is none. From a disk, at most `limit` bytes."""
     if path.startswith(GCS):
-        folder, name = _locate(GCS + posixpath.normpath(path.removeprefix(GCS)))
+        folder, name = locate(GCS + posixpath.normpath(path.removeprefix(GCS)))
         return folder.read(name)
     if not os.path.isfile(path):
         return None
@@ -31,12 +31,13 @@ def read_file(path: str, limit: int) -> bytes | None:
 
 def read_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
     """Concurrently. Each is a path, a start and a stop, and must exist."""
-    places = [(*_locate(path), start, stop) for path, start, stop in ranges]
+    places = [(*locate(path), start, stop) for path, start, stop in ranges]
     for folder, name, reading in [(folder, name, folder.start_read(name, *ends)) for folder, name, *ends in places]:
         yield folder.finish_read(name, reading)
 
 
-def _locate(path: str) -> tuple[Folder, str]:
+def locate(path: str) -> tuple[Folder, str]:
+    """A folder that holds the file, and its name there."""
     if path.startswith(GCS):  # an object's name may hold what a Folder's cannot
         bucket, _, name = path.removeprefix(GCS).partition("/")
         return _folder(GCS + bucket), name

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import tensorstore as ts
 
-from k3jax.storage import CONTEXT, TIMEOUT_SECONDS, Folder
+from k3jax.storage import CONTEXT, TIMEOUT_SECONDS, Folder, gcs_client
 
 UPLOAD_BYTES = 2**25  # of one request
 INDEX_CACHE_BYTES = 2**28
@@ -49,10 +49,7 @@ class LargeFiles(Folder):
     def _create(self, name: str) -> BinaryIO:
         if self.local:
             return open(self / name, "xb")
-        import gcsfs
-
-        client = gcsfs.GCSFileSystem(requests_timeout=TIMEOUT_SECONDS, use_listings_cache=False)
-        return client.open(self / name, "wb", block_size=UPLOAD_BYTES)
+        return gcs_client(TIMEOUT_SECONDS).open(self / name, "wb", block_size=UPLOAD_BYTES)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from k3jax.hf.reading import Release
 from k3jax.model.blueprint import Arrays, Blueprint
 from k3jax.model.decoder import Model
 from k3jax.parallel.hosts import on_all_hosts, on_leader
+from k3jax.parallel.room import check_room, shard_bytes
 from k3jax.sources import WeightSource, find_weights
 from k3jax.storage import Folder
 
@@ -25,6 +26,8 @@ def load_model(name: str, dtype: str) -> Model:
     abstract = {
         name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding) for name, v in blueprint.variables.items()
     }
+    needed, advice = sum(map(shard_bytes, abstract.values())), "k3jax.load uses one, and k3jax.generate uses all"
+    on_all_hosts(lambda: check_room(needed, jax.local_devices()[:1], "the float32 weights", advice))
     return blueprint.assemble(read_weights(source, abstract))
 
 

@@ -64,13 +64,9 @@ class Folder:
 
     def objects(self, prefix: str) -> dict[str, tuple[int, str]]:
         """Their sizes and generations. Through gcsfs: TensorStore takes a refused listing for an empty one."""
-        import gcsfs
-
-        logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs the traceback of what it raises
         bucket, _, path = (self / "").removeprefix(GCS).partition("/")
         try:
-            client = gcsfs.GCSFileSystem(requests_timeout=REQUEST_SECONDS, use_listings_cache=False)
-            found = client.find(bucket, prefix=path + prefix, detail=True)
+            found = gcs_client(REQUEST_SECONDS).find(bucket, prefix=path + prefix, detail=True)
         except Exception as error:
             denied = getattr(error, "code", None) == 401 or str(error).startswith("Forbidden")
             raise self._explain(error, isinstance(error, FileNotFoundError), denied) from None
@@ -83,7 +79,7 @@ class Folder:
     def read(self, name: str) -> bytes | None:
         return self.read_versioned(name).content
 
-    def read_versioned(self, name: str, timeout: float = TIMEOUT_SECONDS) -> Versioned:
+    def read_versioned(self, name: str, timeout: float | None = TIMEOUT_SECONDS) -> Versioned:
         result = self.wait(self._store.read(name), timeout)
         return Versioned(result.value if result.state == "value" else None, result.stamp.generation)
 
@@ -110,7 +106,9 @@ class Folder:
         """A future, for `wait`."""
         return self._store.write(name, content)
 
-    def replace(self, name: str, version: bytes, content: bytes | None, timeout: float = TIMEOUT_SECONDS) -> bool:
+    def replace(
+        self, name: str, version: bytes, content: bytes | None, timeout: float | None = TIMEOUT_SECONDS
+    ) -> bool:
         """Writes only if the file still has that version."""
         return bool(self.wait(self._store.write(name, content, if_equal=version), timeout).generation)
 
@@ -150,6 +148,13 @@ class Folder:
             advice = "; give this host credentials, as with `gcloud auth application-default login`"
             return UserError(f"no access to {self} ({brief(error)}){'' if self.local else advice}")
         return StorageError(f"cannot use {self} ({brief(error)})")
+
+
+def gcs_client(request_seconds: float) -> Any:
+    import gcsfs
+
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # it logs the traceback of what it raises
+    return gcsfs.GCSFileSystem(requests_timeout=request_seconds, use_listings_cache=False)
 
 
 def brief(error: BaseException) -> str:

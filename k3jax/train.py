@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 import re
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from k3jax.config import PRESETS, Config
 from k3jax.config.flags import ConfigParser
 from k3jax.config.presets import Preset
-from k3jax.errors import CRASHED, Stopped, UserError, after
+from k3jax.errors import CRASHED, Stopped, UserError, after, run_command
 from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
 from k3jax.sources import find_weights, preset_of_run, preset_of_weights
 from k3jax.storage import Folder
@@ -62,10 +61,7 @@ def _default_preset(config: Config, overrides: dict[str, Any]) -> tuple[str | No
     return name, PRESETS[name]
 
 
-def main(arguments: Sequence[str]) -> int:
-    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")  # see `reuse_host_memory`
-    claim_gpu_memory()
-    prepare_virtual_devices()
+def _train(arguments: Sequence[str]) -> None:
     try:
         join_hosts()
         config, request = parse_command(arguments)
@@ -75,18 +71,22 @@ def main(arguments: Sequence[str]) -> int:
 
         reuse_host_memory()
         train(config, request)
+    except (UserError, OSError):
+        logging.disable()  # or Orbax's other tasks would bury the error's line
+        warnings.simplefilter("ignore")
+        raise
+
+
+def main(arguments: Sequence[str]) -> int:
+    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")  # see `reuse_host_memory`
+    claim_gpu_memory()
+    prepare_virtual_devices()
+    try:
+        return run_command(_train, arguments)
     except Stopped as stop:
         if is_leader():
             print(stop)
         return stop.status
-    except (UserError, OSError) as error:
-        logging.disable()  # or Orbax's other tasks would bury this line
-        warnings.simplefilter("ignore")
-        print(f"error: {error}", file=sys.stderr)
-        return UserError.status if isinstance(error, UserError | PermissionError) else CRASHED
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
 
 
 if __name__ == "__main__":

@@ -150,10 +150,10 @@ def test_a_release_changes_precision_and_none_of_its_code_runs(tmp_path, source,
     (folder / "config.json").write_text(json.dumps(settings))
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     k3jax.load(folder)
-    convert([str(folder), str(tmp_path / "new/out"), f"--experts={experts}"])
-    assert_like_golden(tmp_path / "new/out", experts)
-    assert json.loads((tmp_path / "new/out/config.json").read_text())["auto_map"] == settings["auto_map"]
-    assert (tmp_path / "new/out/own.py").exists()
+    convert([str(folder), str(tmp_path / "checkpoints/out"), f"--experts={experts}"])
+    assert_like_golden(tmp_path / "checkpoints/out", experts)
+    assert json.loads((tmp_path / "checkpoints/out/config.json").read_text())["auto_map"] == settings["auto_map"]
+    assert (tmp_path / "checkpoints/out/own.py").exists()
     assert not (tmp_path / "ran").exists()
 
 
@@ -325,6 +325,13 @@ def test_a_part_that_one_side_lacks_starts_afresh_or_is_left_out(run, whole, tmp
     assert all(array.any() for name, array in arrays.items() if name.startswith("mtp.") and name.endswith("gain"))
 
 
+def test_a_tower_with_other_heads_of_the_same_shapes_gets_a_warning(capsys):
+    model = dataclasses.replace(MODEL, vision=dataclasses.replace(MODEL.vision, heads=4, head_width=8))
+    config = dataclasses.replace(tiny_run.config, model=model, start=Start(weights=str(GOLDEN["mxfp4"])))
+    first_weights(setup_of(model), check_weights(config), seed=0)
+    assert "model.vision.heads is 2" in capsys.readouterr().err
+
+
 def test_first_weights_of_another_shape_are_named(run):
     model = dataclasses.replace(MODEL, vision=dataclasses.replace(MODEL.vision, mlp_width=41))
     for weights, message in [
@@ -420,6 +427,7 @@ def test_an_option_that_we_lack_is_named(name, value):
 
 
 def test_bad_destinations_and_flags_change_nothing(release, whole, tmp_path):
+    Folder(tmp_path / "run").write("run.json", (whole / "run.json").read_bytes())
     before = snapshot(tmp_path)
     for arguments, message in [
         ([release, release], "is not empty"),
@@ -430,6 +438,7 @@ def test_bad_destinations_and_flags_change_nothing(release, whole, tmp_path):
         ([whole, tmp_path / "out", "--experts=mxfp4"], r"latent_width to be a multiple of 32 \(got 14\)"),
         ([release, tmp_path / "out", "--experts=int4"], "--experts"),
         ([release, tmp_path / "out", "--shard_gb=nan"], "--shard_gb"),
+        ([release, tmp_path / "run/checkpoints/12/hf"], "among the checkpoints that the run .*run deletes"),
         ([release, ""], "DESTINATION is empty"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -21,22 +21,28 @@ from scipy.special import log_softmax, softmax
 from tiny_run import TINY
 
 import k3jax
-from k3jax.config import Compute
+from k3jax.config import PRESETS, Compute
 from k3jax.config.model import VisionConfig
 from k3jax.data.images import make_picture, spell
 from k3jax.data.rows import Item
 from k3jax.errors import UserError
 from k3jax.generate.__main__ import group_parts, parse_command
+from k3jax.generation import state as states
 from k3jax.generation.generator import Generator
 from k3jax.generation.options import Options
+from k3jax.generation.parts import loading_peak
 from k3jax.generation.prefill import cut_into_chunks, host_chunk
 from k3jax.generation.prompts import Encoded
-from k3jax.generation.rollout import Rollout
+from k3jax.generation.rollout import Rollout, tell_apart
 from k3jax.generation.sampling import Sampling, sample
+from k3jax.generation.sharding import GROUPS, MEMBERS, advise_devices
 from k3jax.generation.state import CACHE, State, Text
+from k3jax.hf.config import make_config
 from k3jax.model.blueprint import Blueprint
 from k3jax.model.placeholders import split_pictures
+from k3jax.parallel import room
 from k3jax.parallel.mesh import Degrees, make_mesh, partition_spec
+from k3jax.storage import Folder
 from k3jax.tokenizers import Bytes
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
@@ -197,6 +203,67 @@ def test_texts_of_several_states_go_on_in_one_batch(small):
     assert small.generate(state=joined, max_tokens=6).tokens == [expected[0][2], expected[0][0], expected[1][0]]
 
 
+def test_a_branch_leaves_the_other_copies_their_numbers():
+    texts = [Text(copy=0), Text(copy=0), Text(copy=1), Text(copy=1), Text(seed=1)]
+    assert [text.copy for text in tell_apart(texts)] == [0, 2, 1, 3, 0]
+
+
+def test_only_the_selected_texts_leave_the_devices(small, monkeypatch):
+    state, fetched = small.read(PROMPTS), []
+    expected = state.logits[2:]
+    monkeypatch.setattr(states, "to_host", lambda array: fetched.append(len(array)) or np.array(array))
+    np.testing.assert_array_equal(state.select([2]).logits, expected)
+    assert set(fetched) == {1}
+
+
+def test_ids_may_be_jax_arrays(small):
+    ids = jax.device_put(np.array([[1, 2], [3, 4], [5, 6]]))
+    for prompts in (ids, [ids[0], [ids[1]], list(ids[2])]):
+        assert [text.tokens.tolist() for text in small.read(prompts).texts] == ids.tolist()
+
+
+def test_a_states_file_may_take_any_time(small, tmp_path, monkeypatch):
+    state, file, limits, wait = small.read(PROMPTS), tmp_path / "state", [], Folder.wait
+
+    def watched(folder, future, timeout=120):
+        limits.append(timeout)
+        return wait(folder, future, timeout)
+
+    monkeypatch.setattr(Folder, "wait", watched)
+    for transfer in (lambda: state.save(file), lambda: state.save(file, overwrite=True), lambda: State.load(file)):
+        transfer()
+        assert limits[-1] is None
+
+
+def test_weights_that_do_not_fit_are_refused_unread(tmp_path):
+    k3 = PRESETS["k3"].model
+    (tmp_path / "config.json").write_text(json.dumps(make_config(k3, 0)))
+    with pytest.raises(UserError, match=r"weights need 10\.1 TiB on each device"):
+        k3jax.load(tmp_path)
+    with pytest.raises(UserError, match=r"weights need .* on each device, .*; use more devices"):
+        Generator(tmp_path)
+    advice = advise_devices(k3, jax.sharding.AbstractMesh((11, 8), (GROUPS, MEMBERS)))
+    assert advice == "88 devices in groups of 8 hold 11 copies of the experts; they divide over 56, 64, 96, 112 devices"
+
+
+@pytest.mark.parametrize(("sizes", "peak"), [([1, 10], 2 * 10 + 4 * 10), ([3] * 5 + [10], 2 * 25 + 2 * 10)])
+def test_the_peak_of_loading_has_the_largest_array_in_float32_or_twice(sizes, peak):
+    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    wanted = {str(i): jax.ShapeDtypeStruct((size,), "bfloat16", sharding=device) for i, size in enumerate(sizes)}
+    assert loading_peak(wanted) == peak
+
+
+def test_a_state_needs_room_beside_the_weights_and_the_given_state(small, monkeypatch):
+    state = small.read(PROMPTS)
+    weights = sum(x.nbytes for x in jax.tree.leaves(small_model()))
+    needed = weights + 2 * sum(x.nbytes for x in state.arrays.values())
+    monkeypatch.setattr(room, "host_memory", lambda: needed)
+    small.generate(state=state, max_tokens=0)
+    monkeypatch.setattr(room, "host_memory", lambda: needed - 1)
+    with pytest.raises(UserError, match="give fewer prompts"):
+        small.generate(state=state, max_tokens=0)
+
+
 def test_a_character_that_a_save_cuts_is_spelt_whole():
     data = list("a€b".encode())
     first = Rollout(Text(), Bytes(), ())
@@ -280,6 +347,9 @@ def test_a_sharded_model_continues_one_devices_state(small, devices, chunk, head
     rest = small.generate(state=first.state, max_tokens=4, stop=())
     assert [a + b for a, b in zip(first.tokens, rest.tokens, strict=True)] == whole.tokens
     assert_close(rest.state.logits, whole.state.logits, 1e-5)
+    if devices == 8:
+        prompts = ["a", "b", ["see ", noise_image(1)]]
+        assert_close(sharded.read(prompts).logits, small.read(prompts).logits, 1e-5)
     held = [x.sharding.shard_shape(x.shape) for x in sharded.programs.layers[1].args[0]]
     assert (experts, SMALL.latent_width, width) in held
     assert (SMALL.width, heads, SMALL.kda_head_width) in held

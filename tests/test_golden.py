@@ -59,7 +59,8 @@ def test_loss_and_gradients(loaded, remat):
     places = [place for place in placements(blueprint) if place.released in known]
     assert {place.released for place in places} == set(known)
     for place in places:
-        assert relative_error(gradients[place.ours][place.where], place.convert(known[place.released])) < 2e-3, place
+        expected = place.form.arrange(known[place.released].reshape(-1, place.form.columns))
+        assert relative_error(gradients[place.ours][place.where], expected) < 2e-3, place
     assert not any(gradients[name].any() for name in blueprint.biases)
 
 

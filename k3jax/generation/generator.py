@@ -17,16 +17,17 @@ from k3jax.errors import UserError
 from k3jax.generation.memories import Memories, memory_shapes
 from k3jax.generation.options import MAX_CAPACITY, Options, check_whole
 from k3jax.generation.origin import in_memory, saved
-from k3jax.generation.parts import take_apart, wanted_arrays
+from k3jax.generation.parts import largest_first, loading_peak, take_apart, wanted_arrays
 from k3jax.generation.prefill import cut_into_chunks, default_chunk_tokens, host_chunk
 from k3jax.generation.programs import Programs, Setting
 from k3jax.generation.prompts import Encoded, Encoder, Prompt
 from k3jax.generation.rollout import Rollout, tell_apart, with_prompt
 from k3jax.generation.sampling import Sampling
-from k3jax.generation.sharding import GROUPS, make_mesh
+from k3jax.generation.sharding import GROUPS, advise_devices, make_mesh
 from k3jax.generation.state import State, Text
 from k3jax.model.decoder import Model
 from k3jax.parallel.hosts import Result, check_same_on_all_hosts, on_all_hosts
+from k3jax.parallel.room import check_room, shard_bytes
 from k3jax.tokenizers import Tokenizer, load_tokenizer
 from k3jax.training.kernels import check_kernels
 
@@ -60,9 +61,13 @@ class Generator:
         origin = in_memory(model, dtype) if isinstance(model, Model) else saved(os.fspath(model), dtype)
         self._blueprint, self._read_arrays = origin.blueprint, origin.read
         config, devices = origin.blueprint.config, origin.devices if devices is None else list(devices)
-        self._setting = Setting(config, origin.blueprint.compute, make_mesh(config, devices, group_size))
+        mesh = make_mesh(config, devices, group_size)
+        self._setting = Setting(config, origin.blueprint.compute, mesh)
+        self._wanted = largest_first(wanted_arrays(origin.blueprint, mesh))
+        peak, advice = loading_peak(self._wanted), advise_devices(config, mesh)
+        self._together(lambda: check_room(peak, mesh.local_devices, "while they load, the weights", advice))
         if chunk_tokens is None:
-            chunk_tokens = default_chunk_tokens(devices[0].platform, self._setting.mesh.shape[GROUPS])
+            chunk_tokens = default_chunk_tokens(devices[0].platform, mesh.shape[GROUPS])
         max_patches = origin.max_patches if max_patches is None else max_patches
         check_whole("chunk_tokens", chunk_tokens, 1, MAX_CAPACITY)
         check_whole("max_patches", max_patches, MERGE**2, MAX_PATCHES)
@@ -78,7 +83,7 @@ class Generator:
         """Saved weights are read only now, so that bad input need not wait for them."""
         config, compute, mesh = self._setting
         checked = Setting(config, check_kernels(config, compute), mesh)
-        arrays = self._together(lambda: self._read_arrays(wanted_arrays(self._blueprint, mesh)))
+        arrays = self._together(lambda: self._read_arrays(self._wanted))
         return Programs(checked, take_apart(self._blueprint, arrays, mesh))
 
     def read(self, prompts: str | Iterable[Prompt], state: State | None = None, capacity: int | None = None) -> State:
@@ -105,7 +110,9 @@ class Generator:
         texts = [with_prompt(text, prompt, options.seed) for text, prompt in zip(before, encoded, strict=True)]
         needed = max(len(text.tokens) + (0 if text.ended else options.max_tokens) for text in texts)
         capacity = options.choose_capacity(int(needed), state.capacity if state else None)
-        shapes, stop = memory_shapes(self._setting, len(texts), capacity), self._stop_tokens(options)
+        given = [x for x in state.arrays.values() if isinstance(x, jax.Array)] if state else []
+        held = sum(map(shard_bytes, self._wanted.values())) + sum(map(shard_bytes, given))
+        shapes, stop = memory_shapes(self._setting, len(texts), capacity, held), self._stop_tokens(options)
         if self._setting.mesh.is_multi_process:
             checksum = hash(tuple(text.digest for text in texts))
             check_same_on_all_hosts(vars(options) | {"stop": stop, "the texts' checksum": checksum})

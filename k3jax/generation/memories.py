@@ -1,24 +1,21 @@
 """A decode state's arrays on the devices, where programs update them in place."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import humanize
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from k3jax.errors import UserError
 from k3jax.generation.programs import BY_HEAD, BY_TEXT, Programs, Setting
 from k3jax.generation.sharding import GROUPS
 from k3jax.generation.state import CACHE, LOGITS, State, to_host
 from k3jax.model.chunk import Chunk
 from k3jax.model.kda import TAPS, KDAMemory
 from k3jax.model.latent_cache import CAPACITY_MULTIPLE
-from k3jax.parallel.hosts import host_memory
+from k3jax.parallel.room import check_room, shard_bytes
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 
@@ -50,8 +47,8 @@ class Memories:
         return arrays
 
 
-def memory_shapes(setting: Setting, texts: int, capacity: int) -> Shapes:
-    """Refuses what no device could hold."""
+def memory_shapes(setting: Setting, texts: int, capacity: int, held: int = 0) -> Shapes:
+    """Refuses what a device could not hold beside `held` bytes."""
     config, compute, mesh = setting
     rows = -(-texts // mesh.shape[GROUPS]) * mesh.shape[GROUPS]
     heads, width, latent = config.heads, config.kda_head_width, config.key_value_rank + config.shared_key_width
@@ -67,14 +64,9 @@ def memory_shapes(setting: Setting, texts: int, capacity: int) -> Shapes:
             shapes[f"{i}.state"] = array(BY_HEAD, "float32", heads, width, width)
             shapes[f"{i}.tails"] = array(BY_HEAD, compute.dtype, heads, 3, TAPS - 1, width)
 
-    needed = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in shapes.values())
-    statistics = mesh.local_devices[0].memory_stats()
-    if needed > (limit := statistics["bytes_limit"] if statistics else host_memory() / len(mesh.local_devices)):
-        sizes = [humanize.naturalsize(size, binary=True) for size in (needed, limit)]
-        raise UserError(
-            f"{texts:,} texts with a capacity of {capacity:,} tokens need {sizes[0]} on each device, which has "
-            f"{sizes[1]}; give fewer prompts, or a lower capacity"
-        )
+    what = f"with the weights and any given state, {texts:,} texts with a capacity of {capacity:,} tokens"
+    needed = held + sum(map(shard_bytes, shapes.values()))
+    check_room(needed, mesh.local_devices, what, "give fewer prompts, or a lower capacity")
     return shapes
 
 

@@ -5,6 +5,8 @@ Training stacks its layers. To slice one out for every token would copy it whole
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,7 @@ from k3jax.model.blueprint import Arrays, Blueprint
 from k3jax.model.decoder import Model
 from k3jax.model.layer import Layer
 from k3jax.model.stacking import lay_out
+from k3jax.parallel.room import shard_bytes
 from k3jax.weights import Role, Weight
 
 
@@ -37,6 +40,19 @@ def wanted_arrays(blueprint: Blueprint, mesh: Mesh) -> dict[str, jax.ShapeDtypeS
         name: jax.ShapeDtypeStruct(v.shape, _held_type(v, blueprint.dtype), sharding=NamedSharding(mesh, spec))
         for (name, v), spec in zip(blueprint.variables.items(), specs, strict=True)
     }
+
+
+def largest_first(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.ShapeDtypeStruct]:
+    """The order to read in: a run's arrays arrive in float32, for which there is most room at first."""
+    return dict(sorted(wanted.items(), key=lambda pair: -shard_bytes(pair[1])))
+
+
+def loading_peak(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> int:
+    """A device's bytes while an array is there in float32 as well, or while the largest is taken apart."""
+    arrays = largest_first(wanted).values()
+    sizes = list(map(shard_bytes, arrays))
+    arriving = (shard_bytes(array.update(dtype=jnp.float32)) for array in arrays)
+    return max(sum(sizes) + sizes[0], *map(sum, zip(itertools.accumulate(sizes), arriving, strict=True)))
 
 
 def take_apart(blueprint: Blueprint, arrays: Arrays, mesh: Mesh) -> Parts:

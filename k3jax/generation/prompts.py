@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int
 from PIL import Image
@@ -19,8 +20,8 @@ from k3jax.generation.options import is_whole
 from k3jax.tokenizers import Tokenizer
 
 Frame = os.PathLike[str] | Image.Image
-Part = str | int | np.ndarray | Picture | Frame | Sequence[Frame]  # the last is a clip
-Prompt = str | np.ndarray | Sequence[Part]
+Part = str | int | np.ndarray | jax.Array | Picture | Frame | Sequence[Frame]  # the last is a clip
+Prompt = str | np.ndarray | jax.Array | Sequence[Part]
 
 
 class Encoded(NamedTuple):
@@ -44,7 +45,7 @@ class Encoder(NamedTuple):
     def encode_all(self, prompts: str | Iterable[Prompt]) -> list[Encoded]:
         if not isinstance(prompts, Iterable):
             raise UserError(f"prompts should be a string, or a list of prompts (got {type(prompts).__name__})")
-        return [self._encode(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        return [self._encode(_as_numpy(prompt)) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
 
     def _encode(self, prompt: Prompt) -> Encoded:
         if isinstance(prompt, Picture | bytes) or not isinstance(prompt, Iterable):
@@ -53,7 +54,7 @@ class Encoder(NamedTuple):
                 f"a prompt is a string or a list of parts (got {kind}); for one prompt, write [[part, ...]]"
             )
         pieces, items, length = [np.zeros(0, np.int32)], [], 0
-        for part in _joined([prompt] if isinstance(prompt, str | np.ndarray) else prompt):
+        for part in _joined([prompt] if isinstance(prompt, str | np.ndarray) else map(_as_numpy, prompt)):
             if isinstance(part, str):
                 tokens = self._tokenize(part)
             elif isinstance(part, np.ndarray):
@@ -99,6 +100,11 @@ class Encoder(NamedTuple):
     def _bare(self, picture: Picture) -> np.ndarray:
         """Without a tokenizer, the caller gives the ids around a picture."""
         return np.full(picture.tokens, self.config.vision.placeholder if self.config.vision else 0)
+
+
+def _as_numpy(value: Any) -> Any:
+    """A JAX array as NumPy's array or scalar."""
+    return np.asarray(value)[()] if isinstance(value, jax.Array) else value
 
 
 def _joined(parts: Iterable[Any]) -> Iterator[Any]:

@@ -54,12 +54,13 @@ def with_prompt(text: Text, prompt: Encoded, seed: int | None) -> Text:
 
 
 def tell_apart(texts: Sequence[Text]) -> list[Text]:
-    """Gives each text that would sample exactly like an earlier one the next free copy number."""
-    taken: dict[tuple[int, ...], set[int]] = {}
-    distinct = []
-    for text in texts:
-        copies = taken.setdefault((text.seed, text.digest, len(text.tokens)), set())
-        copy = max(copies) + 1 if text.copy in copies else text.copy
-        copies.add(copy)
-        distinct.append(replace(text, copy=copy))
+    """Gives each text that would sample exactly like an earlier one a copy number that no equal text has."""
+    keys = [(text.seed, text.digest, len(text.tokens)) for text in texts]
+    highest = dict(sorted((key, text.copy) for key, text in zip(keys, texts, strict=True)))
+    seen, distinct = set(), list(texts)
+    for row, (key, text) in enumerate(zip(keys, texts, strict=True)):
+        if (key, text.copy) in seen:
+            highest[key] += 1
+            distinct[row] = replace(text, copy=highest[key])
+        seen.add((key, text.copy))
     return distinct

@@ -1,7 +1,7 @@
 """How generation lies on devices. Unlike in training, no weight ever travels: only activations do.
 
 A *group* of devices takes some of the texts, and splits the heads and the hidden channels of each layer.
-All devices of all groups split the routed experts.
+All devices of all groups split the routed experts, as far as their numbers divide them.
 """
 
 import math
@@ -79,6 +79,22 @@ def weight_specs(model: Model, mesh: Mesh) -> list[PartitionSpec]:
         return PartitionSpec(*[None] * (variable.ndim - len(axes)), *map(split.get, axes))
 
     return [spec(variable) for variable in jax.tree.leaves(model, lambda node: isinstance(node, nnx.Variable))]
+
+
+def advise_devices(config: ModelConfig, mesh: Mesh) -> str:
+    """For weights that do not fit on this mesh."""
+    members = mesh.shape[MEMBERS]
+
+    def copies(devices: int) -> int:
+        sizes = {GROUPS: devices // members, MEMBERS: members}
+        return devices // math.prod(sizes[axis] for axes in _expert_axes(config, sizes) for axis in axes)
+
+    if copies(mesh.size) == 1:
+        return "use more devices"
+    dividing = [count for count in range(members, 4 * mesh.size, members) if copies(count) == 1]
+    nearest = sorted(sorted(dividing, key=lambda count: abs(count - mesh.size))[:4])
+    remedy = f"they divide over {', '.join(map(str, nearest))} devices" if nearest else "give another group_size"
+    return f"{mesh.size} devices in groups of {members} hold {copies(mesh.size)} copies of the experts; {remedy}"
 
 
 def with_exchanges(layer: Layer, config: ModelConfig) -> Layer:

@@ -51,7 +51,10 @@ class State:
         texts = tuple(self.texts[row] for row in rows)
         # Whole blocks, so that few slices are ever compiled.
         filled = -(-max(len(text.tokens) for text in texts) // CAPACITY_MULTIPLE) * CAPACITY_MULTIPLE
-        arrays = {name: to_host(x[:, :filled] if name.endswith(CACHE) else x)[rows] for name, x in self.arrays.items()}
+        chosen = np.array(rows, np.int32)  # on the devices, so that only these travel
+        arrays = {
+            name: to_host(x[chosen, :filled] if name.endswith(CACHE) else x[chosen]) for name, x in self.arrays.items()
+        }
         return replace(self, texts=texts, arrays=arrays)
 
     @classmethod

@@ -1,4 +1,7 @@
-"""A decode state's file: safetensors, with a JSON header and a checksum among its arrays."""
+"""A decode state's file: safetensors, with a JSON header and a checksum among its arrays.
+
+It can have many gigabytes, so reading and writing it have no time limit. A request that stalls still fails.
+"""
 
 import json
 import os
@@ -11,7 +14,8 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
-from k3jax.errors import UserError
+from k3jax.errors import UserError, check_version
+from k3jax.files import locate
 from k3jax.storage import Folder
 
 FORMAT_VERSION = 1
@@ -28,20 +32,18 @@ def write(path: str | os.PathLike[str], header: Any, arrays: Mapping[str, np.nda
     content = safetensors.numpy.save(stored | {CHECKSUM: np.frombuffer(_checksum(stored), np.uint8)})
     folder, name = _locate(path)
     if overwrite:
-        folder.write(name, content)
-    elif not folder.replace(name, check_absent(path), content):
+        folder.wait(folder.start_write(name, content), timeout=None)
+    elif not folder.replace(name, check_absent(path), content, timeout=None):
         raise UserError(f"{path} appeared while the state was being saved; choose another name")
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
     folder, name = _locate(path)
-    if (content := folder.read(name)) is None:
+    if (content := folder.read_versioned(name, timeout=None).content) is None:
         raise UserError(f"the decode state {path} does not exist")
     try:
         stored = dict(safetensors.deserialize(content))
-        version = int.from_bytes(stored[VERSION]["data"], "little")
-        if version != FORMAT_VERSION:
-            raise UserError(f"{path} has format version {version}, and this k3jax reads {FORMAT_VERSION}")
+        check_version(int.from_bytes(stored[VERSION]["data"], "little"), FORMAT_VERSION, path)
         arrays = {name: np.frombuffer(x["data"], DTYPES[x["dtype"]]).reshape(x["shape"]) for name, x in stored.items()}
         checksum = arrays.pop(CHECKSUM).tobytes()
     except (safetensors.SafetensorError, KeyError):
@@ -62,10 +64,10 @@ def check_absent(path: str | os.PathLike[str]) -> bytes:
 
 def _locate(path: str | os.PathLike[str]) -> tuple[Folder, str]:
     whole = Folder(path)
-    parent, _, name = str(whole).rpartition("/")
-    if parent == "gs:/" or (whole.local and whole.local.is_dir()):
+    folder, name = locate(str(whole))
+    if not name or (whole.local and whole.local.is_dir()):
         raise UserError(f"{path} is a folder, but a decode state is a file")
-    return Folder(f"{parent}/"), name
+    return folder, name
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> bytes:

@@ -128,15 +128,12 @@ class Form:
 
 
 class Placement(NamedTuple):
-    """`ours[where]` is `convert` of the released tensor."""
+    """`ours[where]` lies in the released tensor as `form` says."""
 
     ours: str
     where: tuple[int, ...]
     released: str
     form: Form
-
-    def convert(self, tensor: np.ndarray) -> np.ndarray:
-        return self.form.arrange(tensor.reshape(-1, self.form.columns))
 
 
 def placements(blueprint: Blueprint) -> Iterator[Placement]:

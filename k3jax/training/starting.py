@@ -1,5 +1,6 @@
 """The state that a job starts from: a checkpoint of its own, weights from elsewhere, or new ones."""
 
+import operator
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -9,7 +10,7 @@ from k3jax.errors import warn
 from k3jax.hf.layout import placements
 from k3jax.hf.reading import Release
 from k3jax.model.blueprint import MTP, VISION, Arrays, Blueprint, check_shapes
-from k3jax.parallel.hosts import is_leader, on_leader
+from k3jax.parallel.hosts import is_leader
 from k3jax.pretrained import read_weights, stored_blueprint
 from k3jax.sources import WeightSource, find_weights
 from k3jax.training import checkpoints
@@ -21,7 +22,7 @@ from k3jax.training.state import Setup, TrainState
 # What either the run or its first weights may lack, by how its variables' names begin.
 OPTIONAL_PARTS = {VISION: "vision tower", MTP: "multi-token prediction"}
 # These change what the weights compute, but none of their shapes.
-SHAPELESS_SETTINGS = ("residual_block", "experts_per_token")
+SHAPELESS_SETTINGS = ("residual_block", "experts_per_token", "vision.heads")
 
 
 def check_weights(config: Config) -> WeightSource | None:
@@ -44,10 +45,10 @@ def check_weights(config: Config) -> WeightSource | None:
     return source
 
 
-def first_state(job: Job, steps: Sequence[int], source: WeightSource | None = None) -> tuple[int, TrainState]:
+def first_state(job: Job, steps: Sequence[int], source: WeightSource | None) -> tuple[int, TrainState]:
     """From the first of these checkpoints that is sound, or from the run's start if there are none. With its step.
 
-    `source` is what `check_weights` gave, if it has been called.
+    `source` is what `check_weights` gave.
     """
 
     def setup_at(step: int) -> Setup:
@@ -59,7 +60,7 @@ def first_state(job: Job, steps: Sequence[int], source: WeightSource | None = No
 
     if steps:
         return checkpoints.first_sound(steps, restore)
-    setup, source = setup_at(job.timeline.start), source or on_leader(lambda: check_weights(job.config))
+    setup = setup_at(job.timeline.start)
     if source is None:
         return job.timeline.start, setup.initialize(job.config.seed)
     return job.timeline.start, setup.adopt(first_weights(setup, source, job.config.seed))
@@ -72,8 +73,12 @@ def first_weights(setup: Setup, source: WeightSource, seed: int) -> Arrays:
         say(f"This run has no {OPTIONAL_PARTS[part]}, so that of {source.folder} is left out.")
     for part in sorted(_parts(abstract) - _parts(stored)):
         say(f"{source.folder} has no {OPTIONAL_PARTS[part]}, so this run's starts afresh.")
+    models = source.model, setup.blueprint.config
     for name in SHAPELESS_SETTINGS:
-        if (theirs := getattr(source.model, name)) != (ours := getattr(setup.blueprint.config, name)) and is_leader():
+        if name.startswith(VISION) and not all(model.vision for model in models):
+            continue
+        theirs, ours = map(operator.attrgetter(name), models)
+        if theirs != ours and is_leader():
             warn(f"model.{name} is {theirs} in {source.folder} and {ours} here, so its weights compute something else")
 
     arrays = read_weights(source, {name: like for name, like in abstract.items() if name in stored})
