@@ -5,15 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from k3jax.config import PRESETS, Config
 from k3jax.config.flags import ConfigParser
-from k3jax.config.presets import Preset
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.errors import UserError, run_command, suggest
-from k3jax.sources import preset_of_run
 from k3jax.storage import Folder
+from k3jax.train import _default_preset
 from k3jax.training.workdir import read_run
 
 if TYPE_CHECKING:
@@ -78,12 +76,6 @@ def _whole(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"should be a whole number (got {text})")
     return int(text)
-
-
-def _default_preset(config: Config, overrides: dict[str, Any]) -> tuple[str | None, Preset]:
-    """The preset decides how many rows each stage has, and so which text they get."""
-    stored = read_run(Folder(str(overrides.get("workdir", config.workdir))))
-    return (stored.config.preset, preset_of_run(stored)) if stored else ("nano", PRESETS["nano"])
 
 
 if __name__ == "__main__":

@@ -131,10 +131,22 @@ class Solver:
         unwritten = {mark.number for mark in self.evidence if mark.kind == "V"} - set(self.written(name))
         return {self.written(name)[-1], *unwritten}
 
+    def mentions(self, name):
+        """Their positions, in a row whose pieces are bare names."""
+        starts = self.evidence[:: len(name)]
+        return [mark.position for mark, other in zip(starts, self.chunks(len(name)), strict=True) if other == name]
+
+    def ends(self, prompt):
+        """The positions of the two events that it asks about, or of its name's first and last mention."""
+        if self.answers == self.order:
+            return [*self.mentions(prompt[: self.width // 2]), *self.mentions(prompt[self.width // 2 :])]
+        positions = self.mentions(prompt) or [0]
+        return positions[0], positions[-1]
+
     def count(self, name):
         mentions = Counter(self.chunks(self.width))
         missing = self.facts * self.settings["most"] - mentions.total()
-        return set(range(mentions[name], min(mentions[name] + missing, self.settings["most"]) + 1))
+        return set(range(max(mentions[name], 2), min(mentions[name] + missing, self.settings["most"]) + 1))
 
     picture_count = count
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from k3jax.show import show
 from k3jax.training.evaluation import evaluate_stage
 from k3jax.training.fitting import load_data
 from k3jax.training.step import Scores
+from k3jax.training.trainer import Trainer
 
 DOCUMENTED = re.search(r"```python\n(.*?)```", (ROOT / "docs/curriculum.md").read_text(), re.DOTALL)[1]
 SMALL_RUN = f"""{DOCUMENTED}
@@ -124,6 +126,7 @@ def test_it_shows_plain_rows_and_those_of_evaluation(shown):
         (["--row=-1"], "should be a whole number"),
         (["--row=8"], "has 8 rows"),
         (["--task=total", "--stages.only.evidence.share=0"], "none from 0 on has the task total"),
+        (["--start.weights=nowhere"], "nowhere"),
         (["--pictures=text.txt"], "new or empty folder"),
     ],
 )
@@ -139,9 +142,10 @@ def test_help_does_not_wait_for_jax():
     assert "jaxlib" not in result.stderr
 
 
-def test_evaluation_scores_each_task_and_then_the_same_rows_blanked():
+def test_evaluation_scores_each_task_and_then_the_same_rows_blanked(monkeypatch):
     config, pipeline, _ = small_run()
-    seen = []
+    seen, built, held_out_row = [], [], pipeline.held_out_row
+    monkeypatch.setattr(pipeline, "held_out_row", lambda row, length: built.append(row) or held_out_row(row, length))
 
     def right_if_it_sees_a_picture(batches):
         seen.append(batches := list(batches))
@@ -152,15 +156,24 @@ def test_evaluation_scores_each_task_and_then_the_same_rows_blanked():
     scores = evaluate_stage(pipeline, config.stages[0], 14, layout, right_if_it_sees_a_picture)
     chances = scores.pop("evidence_chance/total"), (1 / 5 + 1 / 4 + 1 / 3) / 3
     assert scores == pytest.approx(
-        {"val_loss": 2, "evidence_accuracy": 9 / 15, "evidence_chance": np.dot(chances, [6, 9]) / 15}
-        | {"evidence_questions": 15, "evidence_questions/total": 6, "evidence_questions/picture_recall": 9}
+        {"val_loss": 2, "evidence_accuracy": 9 / 17, "evidence_chance": np.dot(chances, [8, 9]) / 17}
+        | {"evidence_questions": 17, "evidence_questions/total": 8, "evidence_questions/picture_recall": 9}
         | {"evidence_accuracy/total": 0, "evidence_accuracy/picture_recall": 1, "evidence_blanked/picture_recall": 0}
         | {"evidence_chance/picture_recall": chances[1]}
     )
+    assert built == [0, 2, 4, 6, 1, 3, 5, 1, 3, 5]
     for whole, blanked in zip(*seen[-2:], strict=True):
         assert (whole.tokens == blanked.tokens).all()
         assert (whole.patches.positions == blanked.patches.positions).all()
         assert not blanked.patches.pixels.any()
+
+
+def test_no_batch_is_built_for_a_skipped_step():
+    job = SimpleNamespace(training_batches=lambda phase, steps: steps)
+    trainer = Trainer(job, (range(1, 4), range(6, 8), range(9, 20)), *[None] * 5)
+    assert list(trainer._batches(None, range(3, 12))) == [4, 5, 8]
+    assert list(trainer._batches(None, range(5, 9))) == [5, 8]
+    assert list(trainer._batches(None, range(10, 12))) == []
 
 
 def test_a_run_with_a_users_task_resumes_and_its_weights_load_without_that_code(home, tmp_path):

@@ -37,12 +37,12 @@ TASKS = {
         Task(name="chain", difficulty={"hops": 2}),
         Task(name="long_chain", kind="chain", difficulty={"hops": 4}),  # with names of two keys
         Task(name="latest", difficulty={"writes": 5}),
-        Task(name="count", difficulty={"most": 3}),
+        Task(name="count", difficulty={"most": 5}),
         Task(name="order"),
         Task(name="parts", difficulty={"percent": 30, "overlap": 6}),
         Task(name="picture_recall", difficulty={"pixels": 30}),
         Task(name="picture_chain", difficulty={"hops": 2, "pixels": 28}),
-        Task(name="picture_count", difficulty={"most": 2, "pixels": 28}),
+        Task(name="picture_count", difficulty={"most": 4, "pixels": 28}),
         Task(name="motion", difficulty={"frames": 3}),
     )
 }
@@ -143,6 +143,9 @@ def test_an_answer_is_undetermined_without_any_piece_that_it_needs(name):
                 items = tuple(item for item in sample.row.items if item.start not in piece)
                 solver = solve(sample.row._replace(tokens=tokens, items=items), name)
                 prompt, answer, _ = solver.questions[index]
+                if "count" in name and answer == 2:  # no name comes just once, so the loss gives itself away
+                    assert len(solver.mentions(prompt)) == 1
+                    continue
                 assert solver.answers(prompt) > {answer}
                 removed += 1
     assert removed >= 30
@@ -160,6 +163,34 @@ def test_evidence_covers_every_tenth_of_the_window(name):
             assert question.depth == min((piece.start for piece in question.needs), default=0) / length
             tenths += np.histogram([(piece.start + piece.stop) / 2 for piece in question.needs], 10, (0, length))[0]
     np.testing.assert_allclose(tenths / tenths.sum(), 0.1, atol=0.02)  # of the pieces that are needed
+
+
+@pytest.mark.parametrize("task", K3_STAGES[0].evidence.tasks, ids=lambda task: task.name)
+def test_the_stage_files_rows_have_evidence_in_every_tenth_of_their_text(task):
+    course = course_of(task, length=8192, facts=32, symbols=61)
+    for number in range(8):
+        sample = course.training_sample(text_row(number, 8192), number)
+        starts = [*(piece.start for piece in sample.pieces), sample.row.tokens.tolist().index(BYTES.reserved[0])]
+        *text_before, text = starts - np.cumsum([0, *map(len, sample.pieces)])
+        assert np.histogram(text_before, 10, (0, text))[0].all()
+
+
+@pytest.mark.parametrize(("name", "answers"), [("order", 2), ("count", 3), ("picture_count", 3)])
+def test_where_a_name_comes_first_and_last_tells_nothing(name, answers):
+    """Each guess is a table from a fifth of the window to an answer, made from half of the rows for the others."""
+    (task,) = (task for task in K3_STAGES[0].evidence.tasks if task.name == name)
+    course, facts = course_of(task, length=8192, facts=32, symbols=61), task.facts or 32
+    fifths, truths = [], []
+    for number in range(1280 // facts):
+        solver = Solver(course.training_row(text_row(number, 8192), number), BYTES, task, facts, 61)
+        for prompt, answer, _ in solver.questions:
+            first, last = solver.ends(prompt)
+            fifths.append(np.array([first, last, abs(last - first)]) * 5 // 8192)
+            truths.append(answer)
+    for clues in np.transpose(fifths):
+        table = np.zeros((6, 5))
+        np.add.at(table, (clues[:640], truths[:640]), 1)
+        assert np.mean(table.argmax(axis=1)[clues[640:]] == truths[640:]) == pytest.approx(1 / answers, abs=0.06)
 
 
 def shortcuts(name, solver, prompt, given):
@@ -180,7 +211,12 @@ def shortcuts(name, solver, prompt, given):
         written = solver.written(prompt)
         guesses |= {"the key's first": written[0], "the key's commonest": max(sorted(written), key=written.count)}
     if name == "order":
-        guesses["the lower key"] = int(prompt[0] > prompt[1])
+        first, second = (2 * at > solver.quiz for at in solver.ends(prompt))
+        guesses |= {"the lower key": int(prompt[0] > prompt[2]), "the first's half": first, "the other's": not second}
+    if "count" in name:
+        first, last = np.divide(solver.ends(prompt), solver.quiz)
+        clues = {"the first mention": 1 - first, "the last mention": last, "their distance": last - first}
+        guesses |= {clue: 2 + np.searchsorted([2 / 3, 3 / 4], value) for clue, value in clues.items()}
     return guesses
 
 
@@ -251,15 +287,15 @@ def test_every_figure_can_be_told_from_the_others(pixels):
 
 @pytest.mark.parametrize(
     ("name", "facts", "symbols"),
-    [("recall", 2, 5), ("chain", 1, 4), ("latest", 1, 5), ("count", 2, 5), ("order", 2, 4), ("picture_recall", 2, 5),
-     ("picture_chain", 1, 4), ("picture_count", 2, 5), ("motion", 2, 5), ("near_miss", 1, 4), ("parts", 1, 3)],
+    [("recall", 2, 5), ("chain", 1, 4), ("latest", 1, 5), ("count", 2, 6), ("order", 1, 4), ("picture_recall", 2, 5),
+     ("picture_chain", 1, 4), ("picture_count", 2, 5), ("motion", 2, 5), ("near_miss", 1, 4), ("parts", 1, 4)],
 )  # fmt: skip
 def test_held_out_puzzles_never_occur_in_training(name, facts, symbols):
     """There are so few that luck cannot keep them apart: a second training run meets those of the first."""
-    text = text_row(0, 160)
+    text = text_row(0, 200)
 
     def puzzles(make_row, **settings):
-        course = course_of(TASKS[name], length=160, facts=facts, symbols=symbols, **settings)
+        course = course_of(TASKS[name], length=200, facts=facts, symbols=symbols, **settings)
         for number in range(150):
             sample = make_row(course, text, number)
             marks = Solver(sample.row, BYTES, TASKS[name], facts, symbols).evidence
@@ -283,6 +319,20 @@ def test_answers_get_their_share_and_only_text_that_follows_gets_the_rest():
         others = np.setdiff1d(np.flatnonzero(row.weights), answers)
         assert (row.targets[others] == row.tokens[others + 1]).all()
         assert row.targets[others].tolist() == [*range(2, 101), *range(102, 172)]  # neither document's first
+
+
+def test_among_pictures_a_row_counts_as_much_as_a_plain_one():
+    course = course_of(TASKS["recall"])
+    for number in range(10):
+        text = illustrated_row(number)
+        assert course.training_row(text, number).weights.sum() == pytest.approx(text.weights.sum(), abs=1.01)
+
+
+def test_text_that_moves_away_from_its_pictures_is_not_trained_on():
+    course = course_of(TASKS["parts"])
+    for number in range(10):
+        sample = course.training_sample(illustrated_row(number), number)
+        assert not any(sample.row.weights[piece[:-1]].any() for piece in sample.pieces)
 
 
 def test_the_parts_of_a_document_are_moved_and_still_trained_on():
@@ -384,9 +434,10 @@ def test_tasks_are_mixed_by_weight_and_evaluated_in_turn():
         0.75, abs=0.03
     )
     assert (course.tasks, course.picture_tasks) == (("recall", "motion"), ("motion",))
-    assert [course.evaluation_rows(questions) for questions in (1, 5, 6)] == [2, 2, 4]
+    assert [course.evaluation_rows(questions) for questions in (1, 8, 9)] == [1 + 2 * 1, 1 + 2 * 4, 2 + 2 * 5]
     for task in course.tasks:
-        assert [course.evaluation_sample(text_row(0), n).task for n in course.evaluation_numbers(task, 6)] == [task] * 2
+        samples = [course.evaluation_sample(text_row(0), number) for number in course.evaluation_numbers(task, 16)]
+        assert [sample.task for sample in samples for _ in sample.questions] == [task] * 8
     assert len(course.evaluation_sample(text_row(0, 9 * LENGTH), 0).row.tokens) == 9 * LENGTH
     without = course_of(*tasks, pictures=False)
     assert (without.tasks, without.patches) == (("recall",), PatchBudget())
@@ -453,6 +504,38 @@ def test_a_puzzle_that_is_larger_than_those_tried_is_drawn_again():
     assert max(np.prod(row.items[0].picture.grid) for row in rows) == course.patches.row
 
 
+def test_a_puzzle_may_be_made_of_iterators_and_bare_text():
+    def loose(draw):
+        key, value = draw.keys(1), draw.values(1)
+        pieces = [reversed(value + key), *dict.fromkeys(key, "is").items(), "the file"]
+        return Puzzle(iter(pieces), iter([Question("the name", value[0], iter([0]))]), places=iter([0, 0.5, 1]))
+
+    tokenizer = word_tokenizer()
+    sample = course_of(Task(name="loose", kind=loose), tokenizer=tokenizer).training_sample(text_row(0), 0)
+    (question,) = sample.questions
+    assert list(map(len, sample.pieces)) == [2, 2, 2]
+    assert sample.row.tokens[question.prompt].tolist() == list(tokenizer.encode("the name"))
+    assert sample.row.tokens[question.needs[0]][1] == question.answer
+
+
+def test_a_drawing_looks_as_a_viewer_shows_it():
+    def deep_grey(draw):
+        image = Drawing([Image.new("I;16", (28, 28), 100 * 256)], shows="grey")
+        return Puzzle([(*draw.keys(2), image)], [Question("?", draw.numeral(0), [0])])
+
+    (item,) = course_of(Task(name="grey", kind=deep_grey)).training_row(text_row(0), 0).items
+    assert (item.picture.patches == 100).all()
+
+
+def test_a_text_without_a_held_out_puzzle_is_named_as_the_cause():
+    def stuck(draw):
+        return Puzzle([draw.keys(2) if len(draw.text) != 99 else "a"], [Question("?", draw.numeral(0), [0])])
+
+    course = course_of(Task(name="stuck", kind=stuck))
+    with pytest.raises(UserError, match="too few different puzzles"):
+        _ = course.training_sample(text_row(0, 99), 0), course.evaluation_sample(text_row(0, 99), 0)
+
+
 def constant(draw):
     return Puzzle([["a"]], [Question(["b"], 7, [0])])
 
@@ -469,6 +552,10 @@ def faulty(draw, fault):
         lambda: Puzzle([[Excerpt(0, 9)]], [Question(key, value, [0])]),
         lambda: Puzzle([[Drawing([Image.new("RGB", (9, 9))] * 5, "")]], [Question(key, value, [0])]),
         lambda: 1 / len(draw.text) and constant(draw),
+        lambda: Puzzle([[Excerpt(0, 50 * bool(len(draw.text)))]], [Question(key, value, [0])]),
+        lambda: Puzzle([key], [Question(key, value, [0], chance="1/2")]),
+        lambda: Puzzle([key], [Question(key, value, [0.0])]),
+        lambda: Puzzle([[*key, Excerpt(0, len(draw.text) // 2)]], [Question(key, value, [0])]),
     ][fault - 1]()
 
 
@@ -481,8 +568,9 @@ def faulty(draw, fault):
         (Task(name="chain", difficulty={"hops": 10**9}), "needs 1000000006 symbols, and the stage has 19"),
         (Task(name="recall", facts=20), "needs 20 symbols"),
         (Task(name="order", facts=10**9), "facts should be from 1 to 1024"),
-        (Task(name="order", facts=400), "400 facts need a window of 5207, not 1500"),
+        (Task(name="order", facts=400), "400 facts need a window of 7607, not 1500"),
         (Task(name="latest", difficulty={"writes": 1}), "writes should be from 2 to 19"),
+        (Task(name="count", difficulty={"most": 2}), "most should be from 3 to 18"),
         (Task(name="motion", difficulty={"frames": 5}), "frames should be from 2 to 4"),
         (Task(name="picture_recall", difficulty={"pixels": 10**6}), "pixels should be from 28 to 224"),
         (Task(name="recall", weight=0), "leaves no task to evaluate"),
@@ -492,7 +580,8 @@ def faulty(draw, fault):
             for fault, message in enumerate(
                 ["should return a Puzzle", "needs a question", "should be one token", "there are only 1",
                  "a place from 0 to 1", "260 is no token", "outside a text of 0", "1 to 4 frames",
-                 r"test_evidence.py, line \d+: ZeroDivisionError"],
+                 r"test_evidence.py, line \d+: ZeroDivisionError", "outside a text of 1 ", "chance should be a number",
+                 "in its puzzle: TypeError", "too few different puzzles"],
                 start=1,
             )
         ),

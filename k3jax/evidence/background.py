@@ -13,6 +13,7 @@ class Background:
         is_text = ~_in_pictures(row, media)
         self.text_positions = np.flatnonzero(is_text)
         self.text = row.tokens[is_text]
+        self.has_pictures = not is_text.all()
         self.has_gap_before = is_text | (row.tokens == media.begin)
         same_document = row.segment_ids[:-1] == row.segment_ids[1:]
         self._weights = np.append(np.float32(0), row.weights[:-1] * same_document)  # of each token as a target

@@ -24,8 +24,9 @@ class Course:
         if not self._setters:
             raise UserError(f"{setting} leaves no task to evaluate; to train without evidence rows, set its share to 0")
         for setter in self._setters.values():
-            setter.check_window(stage.seq_len)
+            setter.try_window(stage.seq_len)
         self._seed, self._answer_weight = [seed, *stage.name.encode()], evidence.answer_weight
+        self._placeholder = tokenizer.media.pad
         self._weights = np.cumsum([setter.task.weight for setter in self._setters.values()])
         self.tasks = tuple(self._setters)
         self.picture_tasks = tuple(name for name, setter in self._setters.items() if setter.patches.row)
@@ -35,10 +36,10 @@ class Course:
         return self.tasks[np.searchsorted(self._weights, self._rng(MIXTURE, number).uniform(0, self._weights[-1]))]
 
     def training_sample(self, text: Row, number: int) -> Sample:
-        """The answers get their share of the row's loss, and the text the rest."""
+        """It counts as much as `text` would. The answers get their share of that, and the text the rest."""
         sample = self._setters[self.training_task(number)].sample(text, self._rng(TRAINING, number), held_out=False)
         weights, answers = sample.row.weights, [question.position for question in sample.questions]
-        length = np.count_nonzero(sample.row.segment_ids)
+        length = max(int(np.count_nonzero(text.tokens != self._placeholder)), len(answers))
         weights *= (1 - self._answer_weight) * length / max(weights.sum(), 1)
         weights[answers] = self._answer_weight * length / len(answers)
         return sample
@@ -56,13 +57,15 @@ class Course:
         sample.row.weights[[question.position for question in sample.questions]] = 1
         return sample
 
-    def evaluation_rows(self, questions: int) -> int:
-        """Enough for that many questions, and as many for each task."""
-        return -(-questions // sum(setter.evaluation_questions for setter in self._setters.values())) * len(self.tasks)
-
     def evaluation_numbers(self, task: str, questions: int) -> range:
-        """Of one task's rows among those."""
-        return range(self.tasks.index(task), self.evaluation_rows(questions), len(self.tasks))
+        """Of enough rows for this task's equal part of that many questions."""
+        turn = len(self.tasks)
+        rows = -(-questions // (turn * self._setters[task].evaluation_questions))
+        return range(self.tasks.index(task), rows * turn, turn)
+
+    def evaluation_rows(self, questions: int) -> int:
+        """That the model reads. It reads those with the task's pictures again, blanked."""
+        return sum(len(self.evaluation_numbers(task, questions)) for task in (*self.tasks, *self.picture_tasks))
 
     def _rng(self, stream: int, number: int) -> np.random.Generator:
         return np.random.default_rng([stream, number, *self._seed])

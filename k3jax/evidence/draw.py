@@ -8,7 +8,7 @@ from jaxtyping import Int
 from k3jax.errors import UserError
 from k3jax.tokenizers import Tokenizer
 
-EVENLY_FROM = 20  # places: so many leave no tenth of the window empty
+TENTHS = 10
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,14 @@ class Draw:
 
 
 def spread(rng: np.random.Generator, count: int) -> list[float]:
-    """Each is uniform from 0 to 1. Many are kept apart, with one in each equal part of the window."""
+    """Each is uniform from 0 to 1, and ten or more leave no tenth empty."""
     places = rng.random(count)
-    return ((rng.permutation(count) + places) / count if count >= EVENLY_FROM else places).tolist()
+    if count >= 2 * TENTHS:  # each tenth has one of so many equal parts within it
+        places = (rng.permutation(count) + places) / count
+    elif count >= TENTHS:
+        chosen = rng.permutation(count)[:TENTHS]
+        places[chosen] = (np.arange(TENTHS) + places[chosen]) / TENTHS
+    return places.tolist()
 
 
 def check_range(setting: str, value: int, least: int, most: int) -> None:

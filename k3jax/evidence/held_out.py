@@ -9,12 +9,17 @@ ONE_IN = 8
 
 
 def is_held_out(puzzle: Puzzle, text: np.ndarray) -> bool:
+    return fingerprint(puzzle, text) % ONE_IN == 0
+
+
+def fingerprint(puzzle: Puzzle, text: np.ndarray) -> int:
     """No seed, stage, question, jitter of a picture or meaningless order has a say."""
     pieces = [repr([_meaning(element, text) for element in piece]) for piece in puzzle.pieces]
-    ordered = (
-        sorted(pieces) if puzzle.places is None else [pieces[index] for index in np.argsort(puzzle.places, stable=True)]
-    )
-    return xxhash.xxh3_64_intdigest("".join(ordered).encode()) % ONE_IN == 0
+    if puzzle.places is None or puzzle.any_order:
+        pieces.sort()
+    else:
+        pieces = [pieces[index] for index in np.argsort(puzzle.places, stable=True)]
+    return xxhash.xxh3_64_intdigest("".join(pieces).encode())
 
 
 def _meaning(element: int | str | Drawing | Excerpt, text: np.ndarray) -> int | str:

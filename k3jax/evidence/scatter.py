@@ -81,7 +81,9 @@ def scatter(task: str, puzzle: Puzzle, spelled: Spelled, background: Background)
 
     row, weights = empty_row(length), np.zeros(length, np.float32)
     row.tokens[old], row.tokens[new] = background.row.tokens[kept], spelled.tokens
-    weights[old], weights[new] = background.weights(kept), background.weights(origins)
+    weights[old] = background.weights(kept)
+    if not background.has_pictures:  # or moved text might describe a picture that it has left behind
+        weights[new] = background.weights(origins)
     weights[chosen + spelled.bounds[:-1]] = 0  # nothing foretells a piece
     row.targets[:-1], row.weights[:-1] = row.tokens[1:], weights[1:]
     row.segment_ids[: len(old) + len(new)] = PADDING + 1

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import itertools
 import traceback
 from collections.abc import Callable, Iterator
 
@@ -10,12 +9,12 @@ import numpy as np
 
 from k3jax.config import PatchBudget, Stage, Task
 from k3jax.config.evidence import Code
-from k3jax.data.rows import Row
+from k3jax.data.rows import PADDING, Row, empty_row
 from k3jax.errors import UserError, suggest
 from k3jax.evidence import picture_tasks, text_tasks
 from k3jax.evidence.background import Background
 from k3jax.evidence.draw import Draw, Symbols, check_range
-from k3jax.evidence.held_out import is_held_out
+from k3jax.evidence.held_out import fingerprint, is_held_out
 from k3jax.evidence.puzzle import Puzzle
 from k3jax.evidence.scatter import Sample, scatter, script, shuffle
 from k3jax.evidence.spelling import Spelled, spell_pieces
@@ -34,6 +33,8 @@ BUILT_IN: dict[str, Callable[..., Puzzle]] = {
     "motion": picture_tasks.motion,
 }
 TRIALS, ATTEMPTS = 16, 1000
+PUZZLES_A_TEXT = 128  # with so many, only 4 texts in 100 million have none that is held out
+TOO_FEW = "it has too few different puzzles to hold some out; give it more facts or symbols"
 MAX_FACTS, MAX_TRIAL_TOKENS = 1024, 2**20
 
 
@@ -44,26 +45,28 @@ class Setter:
         self.task, self._tokenizer, self._setting = task, tokenizer, f"stages.{stage.name}.evidence.tasks.{task.name}"
         self._facts, self._symbols = task.facts or stage.evidence.facts, Symbols.of(tokenizer, stage.evidence.symbols)
         rng = np.random.default_rng(0)
-        text = rng.integers(256, size=min(stage.seq_len, MAX_TRIAL_TOKENS), dtype=np.int32)
+        text = _trial_text(rng, min(stage.seq_len, MAX_TRIAL_TOKENS))
         with self._explained():
             check_range("facts", self._facts, 1, MAX_FACTS)
             self._function = _find_function(task)
-            trials = [self._try(rng, trial) for trial in (np.zeros_like(text), text[:0], *[text] * (TRIALS - 2))]
-            sides = itertools.groupby(is_held_out(self._draw(rng, text), text) for _ in range(ATTEMPTS))
-            if len(list(itertools.islice(sides, 2))) < 2:
-                raise UserError("it has too few different puzzles to hold some out; give it more facts or symbols")
+            trials = [self._try(rng, variant) for variant in _variants(text)]
+            self._check_variety(rng, text)
         tokens, questions, patches = zip(*trials, strict=True)
         self._window, self.evaluation_questions, self.patches = max(tokens) + 1, min(questions), widest(*patches)
 
-    def check_window(self, length: int) -> None:
+    def try_window(self, length: int) -> None:
+        """Builds one whole row."""
         if length < self._window:
             raise UserError(
                 f"{self._setting}: {self._facts} facts need a window of {self._window}, not {length}; "
                 "lower its facts, or set its weight to 0"
             )
+        rng, row = np.random.default_rng(0), empty_row(min(length, max(MAX_TRIAL_TOKENS, self._window)))
+        row.tokens[:], row.segment_ids[:] = _trial_text(rng, len(row.tokens)), PADDING + 1
+        self.sample(row, rng, held_out=False)
 
     def sample(self, text: Row, rng: np.random.Generator, held_out: bool) -> Sample:
-        background = Background(text, self._tokenizer.media)
+        background, fault = Background(text, self._tokenizer.media), TOO_FEW
         with self._explained():
             for _ in range(ATTEMPTS):
                 if is_held_out(puzzle := self._draw(rng, background.text), background.text) != held_out:
@@ -72,7 +75,19 @@ class Setter:
                 spelled = self._spell(puzzle, background.text, held_out)
                 if len(spelled.tokens) < len(text.tokens) and widest(spelled.patches, self.patches) == self.patches:
                     return scatter(self.task.name, puzzle, spelled, background)
-            raise UserError(f"none of {ATTEMPTS} puzzles fits a row of {len(text.tokens)} tokens")
+                fault = f"none of {ATTEMPTS} puzzles fits a row of {len(text.tokens)} tokens"
+            raise UserError(fault)
+
+    def _check_variety(self, rng: np.random.Generator, text: np.ndarray) -> None:
+        """Both sides need puzzles. If the text changes their hashes, only a great many make sure of that."""
+        one, other = (fingerprint(self._draw(np.random.default_rng(0), on), on) for on in (text, (text + 1) % 256))
+        seen, sides = set(), set()
+        for _ in range(ATTEMPTS):
+            seen.add(fingerprint(puzzle := self._draw(rng, text), text))
+            sides.add(is_held_out(puzzle, text))
+            if len(sides) == 2 and (one == other or len(seen) >= PUZZLES_A_TEXT):
+                return
+        raise UserError(TOO_FEW)
 
     def _try(self, rng: np.random.Generator, text: np.ndarray) -> tuple[int, int, PatchBudget]:
         spelled = self._spell(puzzle := self._draw(rng, text), text, held_out=False)
@@ -104,6 +119,16 @@ class Setter:
 
 def widest(*budgets: PatchBudget) -> PatchBudget:
     return PatchBudget(**{name: max(getattr(budget, name) for budget in budgets) for name in vars(budgets[0])})
+
+
+def _trial_text(rng: np.random.Generator, length: int) -> np.ndarray:
+    return rng.integers(256, size=length, dtype=np.int32)
+
+
+def _variants(text: np.ndarray) -> list[np.ndarray]:
+    """Repetitive, empty, short and whole: pictures can leave a row with text of any length."""
+    cut = [text[:0], *(text[: 2**power] for power in range(len(text).bit_length()))]
+    return [np.zeros_like(text), *cut, *[text] * max(TRIALS - 1 - len(cut), 1)]
 
 
 def _questions(puzzle: Puzzle, held_out: bool) -> int:

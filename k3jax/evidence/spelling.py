@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from k3jax.config import PatchBudget
-from k3jax.data.images import make_picture, spell
+from k3jax.data.images import as_shown, make_picture, spell
 from k3jax.data.rows import Item
 from k3jax.errors import UserError
 from k3jax.evidence.puzzle import Drawing, Excerpt, Piece
@@ -43,7 +43,7 @@ def spell_pieces(pieces: Sequence[Piece], text: Int[np.ndarray, " _"], tokenizer
                 excerpts[length] = element
                 runs.append(text[element.start : element.stop])
             elif isinstance(element, Drawing):
-                picture = make_picture([f if f.mode == "RGB" else f.convert("RGBA") for f in element.frames])
+                picture = make_picture([as_shown(frame) for frame in element.frames])
                 tokens, first_placeholder = spell(picture, tokenizer)
                 items.append((Item(length + first_placeholder, picture), element.shows))
                 runs.append(tokens)

@@ -3,10 +3,13 @@
 import collections
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from k3jax.evidence.draw import Draw, check_range
 from k3jax.evidence.puzzle import Excerpt, Piece, Puzzle, Question
 
 Name = tuple[int, ...]
+EVENTS_A_QUESTION = 4
 
 
 def recall(draw: Draw, key_length: int = 1) -> Puzzle:
@@ -59,30 +62,39 @@ def latest(draw: Draw, writes: int = 4) -> Puzzle:
 
 
 def count(draw: Draw, most: int = 4) -> Puzzle:
-    """`K3 .. K7 .. K3 .. ASK K3 V2`, where V2 is the numeral 2. A name comes from 0 to `most` times."""
+    """`K3 .. K7 .. K3 .. ASK K3 V2`, where V2 is the numeral 2. A name comes from 2 to `most` times."""
     return tally(draw, most, draw.names(draw.facts + 1), lambda name: name, "count")
 
 
 def tally(draw: Draw, most: int, names: Sequence[Name], mention: Callable[[Name], Piece], instruction: str) -> Puzzle:
     """The last name is never asked for. It makes up the total, which therefore tells nothing."""
-    check_range("most", most, 1, len(draw.symbols.values) - 1)
+    check_range("most", most, 3, len(draw.symbols.values) - 1)
     pieces: list[Piece] = []
-    questions = []
-    for name, times in zip(names[:-1], draw.rng.integers(most + 1, size=draw.facts).tolist(), strict=True):
+    questions, moments = [], []
+    for name, times in zip(names[:-1], draw.rng.integers(2, most + 1, size=draw.facts).tolist(), strict=True):
         questions.append(Question(name, draw.numeral(times), range(len(pieces), len(pieces) + times)))
         pieces += [mention(name) for _ in range(times)]
+        # The ends are drawn as for the mean count, so they tell nothing, and mentions are equally likely anywhere.
+        last = draw.rng.power(mean := (2 + most) / 2)
+        first = last * (1 - draw.rng.power(mean - 1))
+        moments += [first, *draw.rng.uniform(first, last, times - 2), last]
     pieces += [mention(names[-1]) for _ in range(draw.facts * most - len(pieces))]
-    return Puzzle(pieces, questions, instruction)
+    ranks = np.argsort(np.argsort([*moments, *draw.rng.random(len(pieces) - len(moments))]))
+    return Puzzle(pieces, questions, instruction, np.sort(draw.places(len(pieces)))[ranks].tolist(), any_order=True)
 
 
 def order(draw: Draw) -> Puzzle:
-    """`K7 .. K3 .. ASK K3 K7 V1`: the numeral 0 if the first came first, and otherwise 1. No event is asked twice."""
-    events, places = draw.names(2 * draw.facts), draw.places(2 * draw.facts)
+    """`K7 .. K3 .. ASK K3 K7 V1`: the numeral 0 if the first came first, and otherwise 1. No event is asked twice.
+
+    The two are neighbours among many events, or where one of them lies would tell.
+    """
+    events = draw.names(EVENTS_A_QUESTION * draw.facts)
+    starts = np.sort(draw.rng.choice(len(events) - draw.facts, draw.facts, replace=False)) + np.arange(draw.facts)
     questions = [
-        Question(events[at] + events[at + 1], draw.numeral(int(places[at] > places[at + 1])), [at, at + 1], chance=0.5)
-        for at in range(0, len(events), 2)
+        Question(events[at + turned] + events[at + 1 - turned], draw.numeral(turned), [at, at + 1], chance=0.5)
+        for at, turned in zip(starts.tolist(), draw.rng.integers(2, size=draw.facts).tolist(), strict=True)
     ]
-    return Puzzle(events, questions, "order", places)
+    return Puzzle(events, questions, "order", sorted(draw.places(len(events))))
 
 
 def parts(draw: Draw, percent: int = 25, overlap: int = 16) -> Puzzle:

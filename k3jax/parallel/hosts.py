@@ -108,6 +108,10 @@ def on_all_hosts(function: Callable[[], Result]) -> Result:
     return result
 
 
+def merged_from_all_hosts(own: Mapping[int, Result]) -> dict[int, Result]:
+    return {key: value for part in _gather(own) for key, value in part.items()}
+
+
 def check_same_on_all_hosts(values: Mapping[str, object]) -> None:
     first, *others = _gather(values)
     for host, other in enumerate(others, start=1):

@@ -9,7 +9,7 @@ from k3jax.data.batch import Batch
 from k3jax.data.layout import BatchLayout
 from k3jax.data.pipeline import Pipeline, batches
 from k3jax.data.rows import Item, Row
-from k3jax.evidence.scatter import Sample
+from k3jax.parallel.hosts import merged_from_all_hosts
 from k3jax.training.step import Scores
 
 
@@ -17,20 +17,24 @@ def evaluate_stage(
     pipeline: Pipeline, stage: Stage, questions: int, layout: BatchLayout, score: Callable[[Iterable[Batch]], Scores]
 ) -> dict[str, float]:
     course = pipeline.courses[stage]
+    own_chances: dict[int, list[float]] = {}  # by row: a host builds only those that its devices read
 
-    def sample(number: int) -> Sample:
-        return course.evaluation_sample(pipeline.held_out_row(number, stage.seq_len), number)
+    def make_row(number: int) -> Row:
+        sample = course.evaluation_sample(pipeline.held_out_row(number, stage.seq_len), number)
+        own_chances[number] = [question.chance for question in sample.questions]
+        return sample.row
 
     def correct(numbers: range, change: Callable[[Row], Row] = lambda row: row) -> float:
-        return score(batches(lambda number: change(sample(number).row), numbers, layout.capacity, layout)).correct
+        return score(batches(lambda number: change(make_row(number)), numbers, layout.capacity, layout)).correct
 
     text = score(pipeline.held_out_text(stage, layout))
     totals = np.zeros(3)
     by_task: dict[str, float] = {}
     for task in course.tasks:
         numbers = course.evaluation_numbers(task, questions)
-        chances = [question.chance for number in numbers for question in sample(number).questions]
-        sums = correct(numbers), sum(chances), len(chances)
+        right, by_row = correct(numbers), merged_from_all_hosts(own_chances)
+        chances = [chance for number in numbers for chance in by_row[number]]
+        sums = right, sum(chances), len(chances)
         totals += sums
         by_task |= {f"{name}/{task}": value for name, value in _metrics(*sums).items()}
         if task in course.picture_tasks:

@@ -1,5 +1,6 @@
 """A stage's steps and its evaluation. After each step the hosts agree on whether to save, and whether to stop."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -39,8 +40,8 @@ class Trainer:
         job.programs.compile(trace_training, placement).result()
         wait_for_hosts()
         self.supervisor.has_work_to_save = True
-        batches = iter(job.training_batches(phase, steps))
-        batch, seconds = next(batches), job.choices[phase].estimate.seconds
+        batches = self._batches(phase, steps)
+        batch, seconds = next(batches, None), job.choices[phase].estimate.seconds
         timed_steps, timed_at = 0, time.perf_counter()
 
         for step in steps:
@@ -50,11 +51,11 @@ class Trainer:
             else:
                 self.supervisor.expect_step(f"step {step}", seconds)
             lr, metrics = learning_rate(config.optimizer, phase.tokens_after(step), job.timeline.tokens), None
-            if not any(step in skipped for skipped in self.skipped):
+            if batch and not self._skips(step):
                 with jax.profiler.StepTraceAnnotation("train", step_num=step):
                     state, metrics = job.programs.train(placement, state, batch, lr)
                 timed_steps += 1
-            batch = next(batches, batch)  # while the devices work
+                batch = next(batches, None)  # while the devices work
             measured = self._read(phase, step, metrics)
 
             signal, overdue = highest_on_any_host(self.supervisor.signal, self.store.save_is_overdue())
@@ -89,6 +90,16 @@ class Trainer:
         )
         self.progress.show_evaluation(self._record(phase, phase.last_step, scores))
         self.store.sync_log()
+
+    def _skips(self, step: int) -> bool:
+        return any(step in skipped for skipped in self.skipped)
+
+    def _batches(self, phase: Phase, steps: range) -> Iterator[Batch]:
+        """None is built for a skipped step, so that a run can get past a row that cannot be built."""
+        ends = {end for skipped in self.skipped for end in (skipped.start, skipped.stop) if end in steps}
+        for start, stop in itertools.pairwise(sorted({steps.start, *ends, steps.stop})):
+            if not self._skips(start):
+                yield from self.job.training_batches(phase, range(start, stop))
 
     def _read(self, phase: Phase, step: int, metrics: dict[str, jax.Array] | None) -> dict[str, float] | None:
         """Waits for the step. One that changed nothing is logged here, and gives None."""
