@@ -4,7 +4,7 @@ It starts with four symbols: with eight, a run may learn which values a row has,
 stage shows all eight values in each row, so that with its images blanked a model can still reach chance.
 """
 
-from k3jax.config import Budget, Compute, Config, Data, Evaluation, Evidence, Logging, Stage, Task
+from k3jax.config import Budget, Compute, Config, Evaluation, Evidence, Logging, Stage, Task
 
 
 def pictures(facts: int, symbols: int) -> Evidence:
@@ -21,7 +21,6 @@ config = Config(
     preset="nano",
     workdir="runs/multimodal",
     budget=Budget(tokens=1_600_000, batch_tokens=2048),
-    data=Data(held_out=0.05),
     compute=Compute(remat="none"),
     evaluation=Evaluation(text_tokens=2**16),
     logging=Logging(every_steps=1),

@@ -3,7 +3,7 @@
 So short a run learns retrieval only if it starts easy and dense, with much of the loss on answers.
 """
 
-from k3jax.config import Budget, Compute, Config, Data, Evaluation, Evidence, Logging, Stage
+from k3jax.config import Budget, Compute, Config, Evaluation, Evidence, Logging, Stage
 
 FEW_FACTS = Evidence(share=0.75, facts=8, symbols=16, answer_weight=0.5)
 MORE_FACTS = Evidence(share=0.75, facts=16, symbols=16, answer_weight=0.5)
@@ -18,7 +18,6 @@ config = Config(
     preset="nano",
     workdir="runs/quickstart",
     budget=Budget(tokens=1_300_000),
-    data=Data(held_out=0.05),
     compute=Compute(remat="none"),
     evaluation=Evaluation(text_tokens=2**16),
     logging=Logging(every_steps=1),

@@ -38,7 +38,7 @@ from k3jax.storage import Folder
 from k3jax.tokenizers import Bytes, load_tokenizer, store_tokenizer
 from k3jax.train import parse_command
 from k3jax.training import checkpoints, slices
-from k3jax.training.starting import check_weights, first_weights
+from k3jax.training.starting import check_weights, find_first_weights, first_weights
 from k3jax.training.state import Setup, TrainState
 from k3jax.training.workdir import Run, read_run, write_run
 
@@ -63,6 +63,11 @@ def release(tmp_path):
 
 
 @functools.cache
+def checked(config):
+    check_weights(source := find_first_weights(config.start.weights), config)
+    return source
+
+
 def setup_of(model, mtp_weight=0.0):
     mesh = make_mesh(Degrees(replica=2, fsdp=2, expert=2), jax.devices())
     return Setup(Blueprint(model, Compute(), mtp_weight), tiny_run.config.optimizer, mesh, "none")
@@ -304,7 +309,7 @@ def test_a_part_that_one_side_lacks_starts_afresh_or_is_left_out(run, whole, tmp
         config = dataclasses.replace(
             tiny_run.config, model=model, mtp_weight=mtp_weight, start=Start(weights=str(weights))
         )
-        arrays = first_weights(setup_of(model, mtp_weight), check_weights(config), seed=0)
+        arrays = first_weights(setup_of(model, mtp_weight), checked(config), seed=0)
         assert arrays.keys() == abstract_weights(setup_of(model, mtp_weight)).keys()
         return jax.device_get(arrays), capsys.readouterr()
 
@@ -328,7 +333,7 @@ def test_a_part_that_one_side_lacks_starts_afresh_or_is_left_out(run, whole, tmp
 def test_a_tower_with_other_heads_of_the_same_shapes_gets_a_warning(capsys):
     model = dataclasses.replace(MODEL, vision=dataclasses.replace(MODEL.vision, heads=4, head_width=8))
     config = dataclasses.replace(tiny_run.config, model=model, start=Start(weights=str(GOLDEN["mxfp4"])))
-    first_weights(setup_of(model), check_weights(config), seed=0)
+    first_weights(setup_of(model), checked(config), seed=0)
     assert "model.vision.heads is 2" in capsys.readouterr().err
 
 
@@ -339,7 +344,7 @@ def test_first_weights_of_another_shape_are_named(run):
         (run, r"40, 24\).*41, 24\)"),
     ]:
         with pytest.raises(UserError, match=message):
-            check_weights(dataclasses.replace(tiny_run.config, model=model, start=Start(weights=str(weights))))
+            checked(dataclasses.replace(tiny_run.config, model=model, start=Start(weights=str(weights))))
 
 
 def edit_tensors(change):

@@ -22,6 +22,7 @@ from k3jax.storage import Folder
 from k3jax.tokenizers import Tokenizer
 
 SINGLE, BUILT_IN = "data", "python"  # names of a source that has none of its own
+BUILT_IN_HELD_OUT = 0.05  # it has only some hundreds of documents
 # Installed packages differ from machine to machine, and the rest is tests or generated tables.
 _NOT_BUILT_IN = {
     "site-packages",
@@ -49,7 +50,8 @@ def user_cache() -> str:
 def find_sources(data: Data, skip: Sequence[str]) -> dict[str, Holdings]:
     """Reads only listings and manifests."""
     if not data.sources and not data.paths:
-        return {BUILT_IN: Holdings({}, [(list(identify(_standard_library())), _recipe(data, "text"))])}
+        recipe = Recipe(held_out=data.held_out or BUILT_IN_HELD_OUT)
+        return {BUILT_IN: Holdings({}, [(list(identify(_standard_library())), recipe)])}
     sources = {}
     for source in data.sources or [Source(name=SINGLE, paths=data.paths)]:
         found, recipe = find_inputs(source.paths, skip), _recipe(data, source.text_field or data.text_field)

@@ -22,7 +22,7 @@ from k3jax.training.profiler import Profiler
 from k3jax.training.programs import trace_evaluation, trace_training
 from k3jax.training.progress import Progress, say
 from k3jax.training.resuming import Request, check_corpus, plan_resumption
-from k3jax.training.starting import check_weights, first_state
+from k3jax.training.starting import check_weights, find_first_weights, first_state
 from k3jax.training.store import Store
 from k3jax.training.supervisor import Supervisor
 from k3jax.training.trainer import Trainer
@@ -44,11 +44,14 @@ def train(config: Config, request: Request) -> None:
         workdir = Folder(config.workdir)
         free_version = on_leader(lambda: wait_until_free(workdir, say))
         contents = on_leader(lambda: read_contents(workdir))
+        weights = None if contents.steps else config.start.weights
+        source = None if weights is None else on_leader(lambda: find_first_weights(weights))
         config, pipeline, fingerprint = load_data(config, contents.run, functools.partial(_say_and_allow, supervisor))
         supervisor.expect_setup("starting")
         resumption = plan_resumption(contents, config, request)
         check_corpus(config.workdir, contents.run, fingerprint)
-        source = None if resumption.steps else on_leader(lambda: check_weights(config))
+        if source:
+            check_weights(source, config)
         stack.enter_context(cache_compilations(workdir))
         job = prepare_job(config, pipeline, done=max(resumption.steps, default=0))
         stack.enter_context(closing(job.programs))

@@ -25,14 +25,17 @@ OPTIONAL_PARTS = {VISION: "vision tower", MTP: "multi-token prediction"}
 SHAPELESS_SETTINGS = ("residual_block", "experts_per_token", "vision.heads")
 
 
-def check_weights(config: Config) -> WeightSource | None:
-    """Finds `start.weights`, and raises now what reading them would, as far as names and shapes show it."""
-    if config.start.weights is None:
-        return None
-    source = find_weights(config.start.weights)
-    stored, own = stored_blueprint(source), Blueprint(config.model, Compute(), config.mtp_weight)
+def find_first_weights(name: str) -> WeightSource:
+    """Raises now what reading them would, as far as their files' headers show it."""
+    source = find_weights(name)
     if not source.run:
-        Release(source.folder, stored)
+        Release(source.folder, stored_blueprint(source))
+    return source
+
+
+def check_weights(source: WeightSource, config: Config) -> None:
+    """Refuses a missing, extra or reshaped weight."""
+    stored, own = stored_blueprint(source), Blueprint(config.model, Compute(), config.mtp_weight)
     unshared = tuple(_parts(stored.variables) ^ _parts(own.variables))
 
     def shapes(blueprint: Blueprint) -> dict[str, tuple[int, ...]]:
@@ -42,14 +45,10 @@ def check_weights(config: Config) -> WeightSource | None:
         return {p.released: p.form.released for p in placements(blueprint) if not p.ours.startswith(unshared)}
 
     check_shapes(shapes(stored), shapes(own), source.folder)
-    return source
 
 
 def first_state(job: Job, steps: Sequence[int], source: WeightSource | None) -> tuple[int, TrainState]:
-    """From the first of these checkpoints that is sound, or from the run's start if there are none. With its step.
-
-    `source` is what `check_weights` gave.
-    """
+    """From the first of these checkpoints that is sound, or from the run's start if there are none. With its step."""
 
     def setup_at(step: int) -> Setup:
         return job.programs.setup(job.placement(job.timeline.phase_at(step)))
