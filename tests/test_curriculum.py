@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
-from running import ROOT, environment, metrics
+from running import ROOT, environment, launch, metrics, train
 from solver import read_figure
 
 import k3jax
@@ -177,19 +177,26 @@ def test_no_batch_is_built_for_a_skipped_step():
 
 
 def test_a_run_with_a_users_task_resumes_and_its_weights_load_without_that_code(home, tmp_path):
-    def train(*flags):
+    def run(*flags):
         command = [sys.executable, "-m", "k3jax.train", "--config=mine.py", "--data=text.txt", *flags]
         variables = environment(home, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
         return subprocess.run(command, env=variables, capture_output=True, text=True)
 
-    first = train()
+    first = run()
     assert first.returncode == 0, first.stderr
     assert re.search(r"picture_recall +[\d.]+% \(chance 26.1%; [\d.]+% with its pictures blanked\)", first.stdout)
     assert {"evidence_accuracy/total", "evidence_blanked/picture_recall"} < set(metrics(tmp_path / "runs/k3")[-1])
-    assert "Nothing to do" in train().stdout
+    assert "Nothing to do" in run().stdout
     (tmp_path / "mine.py").write_text(SMALL_RUN.replace("integers(10", "integers(9"))
-    assert "tasks.total.kind is total@" in train().stderr
+    assert "tasks.total.kind is total@" in run().stderr
 
     (tmp_path / "ran").unlink()
     assert k3jax.load("runs/k3").vision is not None
     assert not (tmp_path / "ran").exists()
+
+
+def test_hosts_that_build_different_rows_agree_on_the_chance(home, tmp_path):
+    flags = "--until=short", "--mesh.context=1", "--stages.short.micro_batch_tokens=32"
+    train(home, tmp_path / "run", *flags, under=launch(2, 1))
+    scores = metrics(tmp_path / "run")[-1]
+    assert (scores["evidence_questions"], scores["evidence_chance"]) == (8, pytest.approx((1 / 3 + 1 / 2) / 2))
