@@ -11,7 +11,7 @@ from k3jax.config.flags import ConfigParser
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.errors import UserError, run_command, suggest
 from k3jax.storage import Folder
-from k3jax.train import _default_preset
+from k3jax.train import stored_or_default_preset
 from k3jax.training.workdir import read_run
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def show(arguments: Sequence[str]) -> None:
     add("--lines", metavar="N", type=_whole, default=12, help="the most in each list; 12 by default")
     add("--pictures", metavar="DIR", type=Path, help="a new folder for the row's pictures, as PNG files")
     flags = parser.read_flags(arguments)
-    config = parser.read_config(flags, _default_preset)
+    config = parser.read_config(flags, stored_or_default_preset)
     names = [stage.name for stage in config.stages]
     if (name := flags.stage or config.until or names[-1]) not in names:
         raise UserError(f"--stage names no stage (got {name!r}); {suggest(name, names)}")

@@ -33,7 +33,7 @@ def parse_command(arguments: Sequence[str]) -> tuple[Config, Request]:
     add("--profile_steps", metavar="FIRST-LAST", type=_steps, default=range(0), help="profile these, for TensorBoard")
     flags = parser.read_flags(arguments)
     request = Request(flags.stop_after_steps, flags.go_back_to, tuple(flags.skip_steps or ()), flags.profile_steps)
-    return parser.read_config(flags, _default_preset), request
+    return parser.read_config(flags, stored_or_default_preset), request
 
 
 def _step(text: str) -> int:
@@ -49,7 +49,7 @@ def _steps(text: str) -> range:
     return steps
 
 
-def _default_preset(config: Config, overrides: dict[str, Any]) -> tuple[str | None, Preset]:
+def stored_or_default_preset(config: Config, overrides: dict[str, Any]) -> tuple[str | None, Preset]:
     """A stored run keeps its own, so that other hardware never changes the choice. First weights bring theirs."""
     if stored := read_run(Folder(str(overrides.get("workdir", config.workdir)))):
         return stored.config.preset, preset_of_run(stored)
