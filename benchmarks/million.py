@@ -1,6 +1,6 @@
 """One real step at 1,048,576 tokens on a CPU, through `k3jax.train`, and how memory grows on the way there.
 
-The run takes one step in each stage, on a single evidence row, and is stopped after each to read its peak.
+The run takes one step in each stage, on a single row of plain recall, and is stopped after each to read its peak.
 """
 
 import sys
@@ -21,6 +21,7 @@ FLAGS = [
     *("--config=1m_stage.py", "--model=nano", *(f"--model.{name}={size}" for name, size in MODEL.items())),
     *("--budget.batch_tokens=1", "--budget.tokens=2097152", "--stages.1m.share=1e6"),
     *(f"--stages.{stage.name}.evidence.share=1" for stage in K3_STAGES),
+    *(f"--stages.{s.name}.evidence.tasks.{t.name}.weight=0" for s in K3_STAGES for t in s.evidence.tasks[1:]),
     *(
         "--evaluation.questions=1",
         "--evaluation.text_tokens=100",

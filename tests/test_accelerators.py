@@ -125,7 +125,7 @@ def test_the_step_compiles_for_a_gpu_with_all_kernels(chip):
         ("experts", "mosaic_gpu" if chip == "h100" else "triton_kernel_call"),
     ]:
         assert sum(scope in line and target in line for line in calls.splitlines()) >= 3, (scope, target)
-    assert ("vision" in text) == (chip == "h100")
+    assert bool(re.search(r"[/(]vision[/)]", text)) == (chip == "h100")  # its scope: the weights are in all three
     assert sum("vision" in line and "triton_kernel_call" in line for line in calls.splitlines()) >= 3 * (chip == "h100")
     assert not [line for line in text.splitlines() if "router" in line and " sort(" in line]
     assert_sparse(text, MODEL)
