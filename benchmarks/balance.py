@@ -18,7 +18,8 @@ import k3jax
 from k3jax.config.timeline import Phase
 from k3jax.model import moe
 from k3jax.model.decoder import Model, Rows
-from k3jax.optim.quantile_balancing import balance, margin_histogram, max_violation
+from k3jax.optim.balancing import overload
+from k3jax.optim.quantile_balancing import balance, margin_histogram
 from k3jax.storage import Folder
 from k3jax.training.job import Job, prepare_job
 from k3jax.training.metrics import read_rows
@@ -48,7 +49,7 @@ def route(scores: np.ndarray, bias: np.ndarray, chosen: int) -> tuple[float, np.
     passed_over = np.sort(biased)[..., -chosen - 1, None]
     margins, real = jnp.asarray(passed_over - scores), jnp.ones(scores.shape[:2], bool)
     histogram = jax.vmap(margin_histogram)(margins, jnp.asarray(bias), real)
-    return float(max_violation((biased > passed_over).sum(axis=1))), np.asarray(
+    return float(overload((biased > passed_over).sum(axis=1))), np.asarray(
         balance(jnp.asarray(bias), histogram, chosen)
     )
 

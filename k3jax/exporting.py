@@ -27,6 +27,8 @@ Shards = Mapping[str, list[Tensor]]
 
 def export(source: WeightSource, destination: str, as_mxfp4: bool, shard_bytes: float) -> tuple[int | None, Shards]:
     """Returns the step that it took of a run, and what it wrote."""
+    if source.model.residuals != "attention":
+        raise UserError(f"{source.folder} has model.residuals=plain, which the released layout cannot describe")
     folder = LargeFiles(destination)
     check_free(folder)
     _check_outside_checkpoints(folder)

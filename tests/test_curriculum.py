@@ -71,7 +71,8 @@ def table(output, title):
 
 
 def test_a_row_of_a_million_tokens_fits_a_screen_or_two(shown):
-    output = shown("--config=1m_stage.py", "--model=small", "--task=chain")
+    printed = shown("--config=1m_stage.py", "--model=small", "--task=chain")
+    output = re.sub(r"\APreparing the data, once, in .*\n", "", printed)  # as long as the test's folder makes it
     assert "Stage 1m, row" in output
     assert "1,048,576 tokens, with the task chain" in output
     assert len(output.splitlines()) < 45

@@ -11,8 +11,9 @@ from k3jax.config import Compute
 from k3jax.model.attn_res import Mix, Stream
 from k3jax.model.blueprint import Blueprint
 from k3jax.model.kda import KDA
+from k3jax.model.layer import Rows
 from k3jax.model.moe import MoE
-from k3jax.model.stacking import lay_out, unrolled_scan, walk, walk_rematerialised
+from k3jax.model.stacking import in_layer_order, lay_out, unrolled_scan, walk, walk_rematerialised
 from k3jax.training.hardware import largest_preset
 from k3jax.weights import Initializer
 from pallas_kernels.documents import document_starts
@@ -102,6 +103,33 @@ def test_every_layer_runs_once_and_in_order(layers):
     _, numbers = walk(visit, None, kinds, layout, unrolled_scan)
     assert visited == [(n, n % 4 == 3 or n == layers - 1) for n in range(layers)]
     assert [x.tolist() for x in numbers] == [[list(run) for run in place.layers] for place in layout]
+
+
+def test_stacked_values_come_out_in_the_order_of_the_layers():
+    model = dataclasses.replace(TINY, layers=14)
+    stacked = {f"stacks.{i}.ffn.bias": np.array(place.layers)[..., None] for i, place in enumerate(lay_out(model))}
+    assert in_layer_order(model, {"mtp.ffn.bias": np.array([14])} | stacked).tolist() == [[n] for n in range(15)]
+
+
+@pytest.mark.parametrize("remat", ["none", "layer"])
+def test_plain_residuals_add_every_update_to_one_sum(remat):
+    config = dataclasses.replace(TINY, layers=3, residual_block=2, residuals="plain")
+    blueprint, rows = Blueprint(config, Compute()), Rows.of(np.zeros((1, 9), np.int32), np.ones((1, 9), bool))
+    embedded = np.random.default_rng(0).normal(size=(1, 9, config.width)).astype(np.float32)
+    model = blueprint.assemble(random_arrays(blueprint))
+    assert not [name for name in blueprint.variables if "mix" in name]
+
+    def by_hand(x):
+        for stack in model.stacks:
+            layer = jax.tree.map(lambda weight: weight[0, 0], stack)
+            update = layer.attention(layer.attention_norm(x), rows.starts, blueprint.compute)
+            x += update if isinstance(layer.attention, KDA) else update[0]
+            ahead = layer.ffn_norm(x)
+            x += layer.ffn(ahead, rows.real, blueprint.compute)[0] if isinstance(layer.ffn, MoE) else layer.ffn(ahead)
+        return model.final_norm(x)
+
+    actual = with_gradients(lambda x: model.encode(x, rows, remat=remat)[0], embedded)
+    assert_close(actual, with_gradients(by_hand, embedded), 1e-4)
 
 
 def test_rematerialisation_keeps_about_one_activation_a_layer():

@@ -10,9 +10,10 @@ from tiny_run import TINY
 
 from k3jax.config import PRESETS, Compute, Optimizer
 from k3jax.model.blueprint import Blueprint
+from k3jax.optim.balancing import next_bias, overload
 from k3jax.optim.muon import make_optimizer
 from k3jax.optim.qk_clip import clip_logits
-from k3jax.optim.quantile_balancing import BINS, balance, margin_histogram, max_violation
+from k3jax.optim.quantile_balancing import BINS, balance, margin_histogram
 from k3jax.optim.schedule import learning_rate
 from k3jax.parallel.mesh import Degrees, make_mesh
 from k3jax.weights import Role
@@ -32,7 +33,9 @@ def newton_schulz(matrix):
     return x * 0.2 * max(matrix.shape) ** 0.5
 
 
-def by_loop(momentum, role):
+def by_loop(momentum, role, by_head):
+    if role is Role.HEADS and not by_head:
+        return by_loop(momentum.reshape(*momentum.shape[:3], -1), Role.MATRIX, by_head).reshape(momentum.shape)
     out = np.zeros_like(momentum)
     for layer in np.ndindex(momentum.shape[:2]):
         blocks = {
@@ -44,14 +47,14 @@ def by_loop(momentum, role):
     return out
 
 
-@pytest.mark.parametrize("name", ["muon", "adamw"])
-def test_stacked_updates_equal_a_loop_over_layers_experts_and_heads(name):
+@pytest.mark.parametrize(("name", "by_head"), [("muon", True), ("muon", False), ("adamw", False)])
+def test_stacked_updates_equal_a_loop_over_layers_experts_and_heads(name, by_head):
     # Names and ranks say nothing here: only the declared role can give the right result.
     roles = dict(zip(["norm", "embedding", "bias", "router", "matrix", "expert"], Role, strict=True))
     shapes = {role: (2, 3, 7, 4, 5) if role in (Role.HEADS, Role.EXPERTS) else (2, 3, 6, 9) for role in Role}
     rng = np.random.default_rng(0)
     weights = {key: rng.normal(size=shapes[role]).astype(np.float32) for key, role in roles.items()}
-    optimizer = on_one_device(Optimizer(name=name, peak_lr=1), roles)
+    optimizer = on_one_device(Optimizer(name=name, by_head=by_head, peak_lr=1), roles)
     state, first, second = optimizer.init(weights), dict.fromkeys(roles, 0), dict.fromkeys(roles, 0)
 
     for step, size in enumerate([1, 1e-3, 0.1], start=1):  # clipped, not clipped, clipped
@@ -66,7 +69,7 @@ def test_stacked_updates_equal_a_loop_over_layers_experts_and_heads(name):
                 expected = first[key] / (1 - 0.9**step) / (np.sqrt(second[key] / (1 - 0.95**step)) + 1e-8)
             else:
                 first[key] = 0.95 * first[key] + gradient
-                expected = by_loop(0.95 * first[key] + gradient, role)
+                expected = by_loop(0.95 * first[key] + gradient, role, by_head)
             assert_close(direction[key], expected + (0 if role is Role.VECTOR else 0.1) * weights[key], 1e-4)
 
 
@@ -152,15 +155,25 @@ def test_one_step_balances_a_skewed_router_of_896_experts():
     rng = np.random.default_rng(0)
     skew, bias = rng.normal(0, 0.4, 896), np.zeros(896, np.float32)
     load, margins = route(skewed_scores(rng, 32768, skew), bias, 16)
-    assert max_violation(load) > 5
+    assert overload(load) > 5
     bias = np.asarray(balance(bias, margin_histogram(margins, bias, np.ones(32768, bool)), 16))
-    assert max_violation(route(skewed_scores(rng, 32768, skew), bias, 16)[0]) < 0.3
+    assert overload(route(skewed_scores(rng, 32768, skew), bias, 16)[0]) < 0.3
 
 
 def test_a_step_without_tokens_keeps_the_bias():
     bias = np.array([[0.3, -0.1, 0.5]], np.float32)
     np.testing.assert_array_equal(balance(bias, np.zeros((1, 3, BINS), np.int32), 1), bias)
-    assert max_violation(np.zeros((1, 3), np.int32)) == 0
+    assert overload(np.zeros((1, 3), np.int32)) == 0
+
+
+@pytest.mark.parametrize(
+    ("rule", "moves"), [("sign", [[0.25, 0, -0.25], [0.25, 0.25, -0.25], [0, 0, 0]]), ("none", np.zeros((3, 3)))]
+)
+def test_the_rules_that_quantile_balancing_is_compared_with(rule, moves):
+    bias, load = np.arange(9, dtype=np.float32).reshape(3, 3), np.array([[1, 5, 9], [0, 33, 67], [0, 0, 0]])
+    config = Optimizer(peak_lr=1, balancing=rule, sign_step=0.25)
+    np.testing.assert_array_equal(next_bias(config, bias, load, np.ones((3, 3, BINS), np.int32), 1), bias + moves)
+    np.testing.assert_allclose(overload(load), [0.8, 1.01, 0], atol=1e-6)
 
 
 def test_the_schedule_warms_up_and_ends_on_its_floor():

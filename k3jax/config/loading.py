@@ -115,7 +115,12 @@ def unflatten(settings: Mapping[str, Any]) -> Config:
         problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
         raise UserError(f"{'.'.join(path)} {problem} (got {first['input']!r})") from None
     _check_consistency(config)
-    return config
+    return config if config.evidence_rows else _without_evidence_rows(config)
+
+
+def _without_evidence_rows(config: Config) -> Config:
+    stages = (dataclasses.replace(s, evidence=dataclasses.replace(s.evidence, share=0.0)) for s in config.stages)
+    return dataclasses.replace(config, stages=tuple(stages))
 
 
 def _section_type(annotation: Any) -> Any:

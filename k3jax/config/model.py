@@ -1,7 +1,7 @@
 """The shape of a model."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -38,6 +38,7 @@ class ModelConfig:
     latent_width: Count
     expert_width: Count
     shared_experts: Count = 2
+    residuals: Literal["attention", "plain"] = "attention"  # plain ones are for ablations: K3 has none
     init_std: Positive = 0.02
     vision: VisionConfig | None = None  # a run without images leaves it out
 

@@ -50,10 +50,13 @@ class Optimizer:
     floor: Fraction = 0.1  # of the peak, where the cosine ends
     weight_decay: Fraction = 0.1
     momentum: BelowOne = 0.95  # Muon's
+    by_head: bool = True  # False has Muon take the query, key and value projections whole
     adam_b1: BelowOne = 0.9
     adam_b2: BelowOne = 0.95
     max_grad_norm: Positive = 1.0
     max_logit: Positive = 100.0  # QK-clip's threshold
+    balancing: Literal["quantile", "sign", "none"] = "quantile"  # how the routers' biases are set
+    sign_step: Positive = 1e-3  # by which the sign rule moves a bias
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +121,7 @@ class Config:
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     model: ModelConfig = FROM_PRESET
     mtp_weight: Fraction = 0.0  # of multi-token prediction's loss; 0 leaves its layer out
+    evidence_rows: bool = True  # False trains every stage on text alone, and still evaluates its tasks
     start: Start = Start()
     budget: Budget = Budget()
     optimizer: Optimizer = Optimizer()

@@ -19,7 +19,7 @@ from k3jax.data.patches import Patches
 from k3jax.generation.parts import Parts
 from k3jax.generation.sampling import Sampling, sample
 from k3jax.generation.sharding import GROUPS, MEMBERS, add_up, join, with_exchanges
-from k3jax.model.attn_res import Mix, Stream
+from k3jax.model.attn_res import Mix, Stream, Sum
 from k3jax.model.chunk import Chunk
 from k3jax.model.kda import KDA
 from k3jax.model.layer import Layer
@@ -101,7 +101,7 @@ def _layer(
 
 def _head(
     setting: Setting,
-    weights: tuple[Mix, RMSNorm, Weight],
+    weights: tuple[Mix | Sum, RMSNorm, Weight],
     stream: Stream,
     logits: Float[Array, "texts V"],
     chunk: Chunk,

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from k3jax.config import ModelConfig
 from k3jax.model.layers import inverse_rms
 from k3jax.weights import vector
 from pallas_kernels.platform import target_platform
@@ -54,3 +55,15 @@ class Mix(nnx.Module):
         total = sum(share.sum(axis=0) for share in shares)
         mixed = sum(jnp.sum(share / total * source, axis=0) for share, source in zip(shares, sources, strict=True))
         return jnp.astype(mixed, stream.partial.dtype)
+
+
+class Sum(nnx.Module):
+    """Plain residuals, for ablations."""
+
+    def __call__(self, stream: Stream, finished: Int[Array, ""] | int) -> Float[Array, "B T D"]:
+        exists = (jnp.arange(len(stream.blocks)) < finished)[:, None, None, None]
+        return (jnp.sum(stream.blocks, axis=0, where=exists) + stream.partial).astype(stream.partial.dtype)
+
+
+def make_mix(config: ModelConfig) -> Mix | Sum:
+    return Mix(config.width) if config.residuals == "attention" else Sum()

@@ -14,7 +14,7 @@ from k3jax.config import Compute, ModelConfig
 from k3jax.config.values import Remat
 from k3jax.data.patches import Patches, pack
 from k3jax.data.rows import Item
-from k3jax.model.attn_res import Mix, Stream
+from k3jax.model.attn_res import Stream, make_mix
 from k3jax.model.layer import Layer, Rows
 from k3jax.model.layers import RMSNorm, project
 from k3jax.model.moe import Routing
@@ -39,7 +39,7 @@ class Model(nnx.Module):
         init = Initializer(own_key, config.init_std)
         self.embedding = init.normal(Role.TABLE, vocab=config.vocab_size, width=config.width)
         self.stacks = nnx.List([_stack(config, place, layer_key) for place in lay_out(config)])
-        self.final_mix, self.final_norm = Mix(config.width), RMSNorm(config.width)
+        self.final_mix, self.final_norm = make_mix(config), RMSNorm(config.width)
         self.head = init.normal(Role.TABLE, width=config.width, vocab=config.vocab_size)
         vision_key, mtp_key = jax.random.split(jax.random.fold_in(layer_key, config.layers))
         self.vision = Vision(config, config.vision, vision_key) if config.vision else None

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from k3jax.config import Compute, ModelConfig
-from k3jax.model.attn_res import Mix, Stream
+from k3jax.model.attn_res import Stream, make_mix
 from k3jax.model.kda import KDA
 from k3jax.model.layers import MLP, RMSNorm
 from k3jax.model.mla import MLA
@@ -35,9 +35,9 @@ class Layer(nnx.Module):
     def __init__(self, config: ModelConfig, place: StackLayout, key: Array) -> None:
         init = Initializer(key, config.init_std)
         self.residual_block = config.residual_block
-        self.attention_mix, self.attention_norm = Mix(config.width), RMSNorm(config.width)
+        self.attention_mix, self.attention_norm = make_mix(config), RMSNorm(config.width)
         self.attention = MLA(config, init) if place.is_mla else KDA(config, init)
-        self.ffn_mix, self.ffn_norm = Mix(config.width), RMSNorm(config.width)
+        self.ffn_mix, self.ffn_norm = make_mix(config), RMSNorm(config.width)
         self.ffn = MLP(config.width, config.dense_width, init) if place.is_dense else MoE(config, init)
 
     def __call__(

@@ -9,14 +9,14 @@ that take turns: for each repeat, every stack runs its `run` layers. K3's 93 lay
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from k3jax.config import ModelConfig
 from k3jax.model.attn_res import Stream
@@ -45,6 +45,16 @@ def lay_out(config: ModelConfig) -> tuple[StackLayout, ...]:
         for turns in zip(*repeats, strict=True)
         for (is_mla, is_dense), _ in turns[:1]
     )
+
+
+def in_layer_order(config: ModelConfig, stacked: Mapping[str, Array]) -> Array:
+    """Joins values of [repeats, run, ...] that are named after variables. Multi-token prediction's comes last."""
+    layout, numbers, values = lay_out(config), [], []
+    for name, value in stacked.items():
+        layers = layout[int(name.split(".")[1])].layers if name.startswith("stacks.") else config.layers
+        numbers.append(np.ravel(layers))
+        values.append(value.reshape(-1, *value.shape[np.ndim(layers) :]))
+    return jnp.concatenate(values)[np.argsort(np.concatenate(numbers))]
 
 
 def walk(

@@ -30,13 +30,16 @@ def make_optimizer(
 ) -> optax.GradientTransformation:
     """Turns gradients into the direction that the step subtracts, times the learning rate."""
     labels = {name: "adamw" if role in ADAMW_ROLES else config.name for name, role in roles.items()}
-    matrix_axes = {name: (-3, -1) if role is Role.HEADS else (-2, -1) for name, role in roles.items()}
+    with_heads = {name for name, role in roles.items() if role is Role.HEADS}
+    matrix_axes = {name: (-3, -1) if name in with_heads else (-2, -1) for name in roles}
 
     @jax.named_scope("muon")
     def orthogonalize_all(momenta: dict[str, Array], _: object) -> dict[str, Array]:
         stacks = {name: momenta[name].astype(dtype) for name, label in labels.items() if label == "muon"}
+        if not config.by_head:  # then all heads count as one
+            stacks |= {name: jnp.expand_dims(lax.collapse(stacks[name], -2), -2) for name in with_heads & set(stacks)}
         results = map_matrices(orthogonalize, stacks, matrix_axes, specs, mesh)
-        return momenta | {name: x.astype(jnp.float32) for name, x in results.items()}
+        return momenta | {name: x.astype(jnp.float32).reshape(momenta[name].shape) for name, x in results.items()}
 
     muon = optax.chain(optax.trace(config.momentum, nesterov=True), optax.stateless(orthogonalize_all))
     return optax.chain(

@@ -42,12 +42,6 @@ def balance(
     return jnp.where(tokens > 0, quantile - quantile.mean(axis=-1, keepdims=True), bias)
 
 
-def max_violation(load: Int[Array, "*layers E"]) -> Float[Array, ""]:
-    """The worst expert's overload: its load over the mean load, minus 1."""
-    mean = jnp.mean(load, axis=-1)
-    return jnp.max(jnp.where(mean > 0, jnp.max(load, axis=-1) / mean - 1, 0))
-
-
 def _bin_range(bias: Array) -> tuple[Array, Array]:
     """Scores lie in (0, 1), so margins lie within 1 of the biases."""
     low, high = bias.min(axis=-1, keepdims=True) - 1, bias.max(axis=-1, keepdims=True) + 1

@@ -48,7 +48,7 @@ class MetricsLog:
         self._events.append(_framed(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))))
 
     def write(self, row: Mapping[str, Any]) -> None:
-        numbers = {name: value for name, value in row.items() if name != "step" and not isinstance(value, str)}
+        numbers = {name: value for name, value in row.items() if name != "step" and isinstance(value, int | float)}
         not_finite = {name: None for name, value in numbers.items() if not math.isfinite(value)}  # JSON has no NaN
         self._rows.append(f"{json.dumps({**row, **not_finite})}\n".encode())
         values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]

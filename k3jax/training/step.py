@@ -16,8 +16,9 @@ from k3jax.data.rows import PADDING
 from k3jax.model.blueprint import Arrays
 from k3jax.model.decoder import Model, Rows, Statistics
 from k3jax.model.mtp import shifted
+from k3jax.model.stacking import in_layer_order
+from k3jax.optim.balancing import next_bias, overload
 from k3jax.optim.qk_clip import clip_logits
-from k3jax.optim.quantile_balancing import balance, max_violation
 from k3jax.parallel.fsdp import gather_weights
 from k3jax.parallel.mesh import BATCH_SPEC, MESH_AXES, copying_axes
 from k3jax.training.state import Setup, TrainState
@@ -47,12 +48,17 @@ def train_step(setup: Setup, state: TrainState, batch: Batch, lr: Float[Array, "
     direction, optimizer = setup.optimizer.update(gradients, state.optimizer, state.weights)
     weights = jax.tree.map(lambda weight, change: weight - lr * change, state.weights, direction)
     weights = clip_logits(weights, max_logits, setup.config.max_logit)
-    chosen = setup.blueprint.config.experts_per_token
-    biases = {name: balance(bias, routing[name].histogram, chosen) for name, bias in state.biases.items()}
+    model = setup.blueprint.config
+    biases = {
+        name: next_bias(setup.config, bias, *routing[name], model.experts_per_token)
+        for name, bias in state.biases.items()
+    }
 
+    overloads = in_layer_order(model, {name: overload(stack.load) for name, stack in routing.items()})
     metrics = losses | {
         "grad_norm": optax.tree.norm(gradients),
-        "max_violation": jnp.stack([max_violation(stack.load) for stack in routing.values()]).max(),
+        "max_violation": overloads.max(),
+        "overload_by_layer": overloads,
         "max_logit": jnp.stack([stack.max() for stack in max_logits.values()]).max(),
     }
     finite = jnp.isfinite(sum(losses.values())) & jnp.isfinite(metrics["grad_norm"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from k3jax.config.timeline import Phase
 from k3jax.data.batch import Batch
@@ -101,12 +102,12 @@ class Trainer:
             if not self._skips(start):
                 yield from self.job.training_batches(phase, range(start, stop))
 
-    def _read(self, phase: Phase, step: int, metrics: dict[str, jax.Array] | None) -> dict[str, float] | None:
+    def _read(self, phase: Phase, step: int, metrics: dict[str, jax.Array] | None) -> dict[str, Any] | None:
         """Waits for the step. One that changed nothing is logged here, and gives None."""
         if metrics is None:
             self._record(phase, step, {"skipped": "on request"})
             return None
-        measured = {name: float(value) for name, value in jax.device_get(metrics).items()}
+        measured = {name: np.asarray(value).tolist() for name, value in jax.device_get(metrics).items()}
         if measured.pop("finite"):
             self.non_finite_steps = 0
             return measured
