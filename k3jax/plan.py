@@ -30,28 +30,22 @@ def plan(arguments: Sequence[str]) -> str:
         parser.error(f"--devices should be from 1 to {MAX_DEVICES} (got {flags.devices})")
     cluster = Cluster.of(CHIPS[hardware], flags.devices)
 
-    def largest(*_: object) -> tuple[str, Preset]:
+    def largest(_: object) -> tuple[str, Preset]:
         from k3jax.training.hardware import largest_preset
 
         name = largest_preset(cluster.memory * cluster.devices)
         return name, PRESETS[name]
 
     config = parser.read_config(flags, largest)
-    names = [stage.name for stage in config.stages]
-    if flags.stage not in (None, *names):
-        raise UserError(f"--stage names no stage (got {flags.stage!r}); {suggest(flags.stage, names)}")
     # Slow to import, so only once the flags are right.
     from k3jax.data.epochs import count_epochs, describe_epochs
     from k3jax.planning.report import as_text, make_plan
-    from k3jax.tokenizers import Bytes, load_tokenizer
-    from k3jax.training.fitting import fit_to_data, load_data, make_courses
+    from k3jax.training.fitting import fit_without_data, load_data
 
-    data, pipeline = config.data, None
-    if data.all_paths:
+    if config.data.all_paths:
         config, pipeline, _ = load_data(config, say=functools.partial(print, file=sys.stderr))
     else:
-        tokenizer = None if data.tokenizer is None else load_tokenizer(data.tokenizer)
-        config = fit_to_data(config, tokenizer, make_courses(config, tokenizer or Bytes()))
+        config, pipeline = fit_without_data(config), None
     phases = Timeline(config).phases
     chosen = [phase for phase in phases if flags.stage in (None, phase.stage.name)]
     result = make_plan(config, chosen, cluster, compiles=not flags.quick)

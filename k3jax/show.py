@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from k3jax.config.flags import ConfigParser
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.errors import UserError, run_command, suggest
+from k3jax.sources import stored_or_default_preset
 from k3jax.storage import Folder
-from k3jax.train import stored_or_default_preset
 from k3jax.training.workdir import read_run
 
 if TYPE_CHECKING:
@@ -32,8 +32,7 @@ def show(arguments: Sequence[str]) -> None:
     flags = parser.read_flags(arguments)
     config = parser.read_config(flags, stored_or_default_preset)
     names = [stage.name for stage in config.stages]
-    if (name := flags.stage or config.until or names[-1]) not in names:
-        raise UserError(f"--stage names no stage (got {name!r}); {suggest(name, names)}")
+    name = flags.stage or config.until or names[-1]
     if flags.pictures and flags.pictures.exists() and (flags.pictures.is_file() or any(flags.pictures.iterdir())):
         raise UserError(f"--pictures should name a new or empty folder (got {flags.pictures})")
     # Slow to import, so only once the flags are right.

@@ -1,16 +1,16 @@
-"""Finds the weights that a name stands for: a run, one of its checkpoints, or a folder in the released layout."""
+"""The weights that a name stands for (a run, a checkpoint or a released folder), and the preset that they bring."""
 
 import math
 import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from k3jax.config import PRESETS, ModelConfig
+from k3jax.config import PRESETS, Config, ModelConfig
 from k3jax.config.presets import Preset
 from k3jax.errors import UserError
 from k3jax.hf.config import CONFIG_FILE, UNFINISHED_FILE, read_config
 from k3jax.storage import Folder
-from k3jax.training.workdir import CHECKPOINTS, RUN_FILE, Run, find_saved
+from k3jax.training.workdir import CHECKPOINTS, RUN_FILE, Run, find_saved, read_run
 
 
 class WeightSource(NamedTuple):
@@ -39,11 +39,23 @@ def find_weights(name: str) -> WeightSource:
     return WeightSource(workdir, run.config.model, run, steps)
 
 
-def preset_of_run(run: Run) -> Preset:
+def stored_or_default_preset(config: Config) -> tuple[str | None, Preset]:
+    """A stored run keeps its own, so that other hardware never changes the choice. First weights bring theirs."""
+    if stored := read_run(Folder(config.workdir)):
+        return stored.config.preset, _preset_of_run(stored)
+    if config.start.weights is not None:
+        return _preset_of_weights(find_weights(config.start.weights))
+    from k3jax.training.hardware import default_preset  # it needs JAX
+
+    name = default_preset()
+    return name, PRESETS[name]
+
+
+def _preset_of_run(run: Run) -> Preset:
     return Preset(run.config.model, run.config.budget, run.config.optimizer.peak_lr, run.config.mtp_weight)
 
 
-def preset_of_weights(source: WeightSource) -> tuple[str | None, Preset]:
+def _preset_of_weights(source: WeightSource) -> tuple[str | None, Preset]:
     """For a run that starts from them. Released weights get the budget and rate of the preset nearest in size.
 
     Weights without a tower get that preset's, which a run without images leaves out again.
@@ -53,7 +65,7 @@ def preset_of_weights(source: WeightSource) -> tuple[str | None, Preset]:
     nearest = PRESETS[name]
     with_tower = replace(model, vision=model.vision or nearest.model.vision)
     if source.run:
-        return source.run.config.preset, replace(preset_of_run(source.run), model=with_tower)
+        return source.run.config.preset, replace(_preset_of_run(source.run), model=with_tower)
     is_same = replace(nearest.model, vocab_size=model.vocab_size, vision=model.vision, init_std=model.init_std) == model
     return name if is_same else None, replace(nearest, model=with_tower)
 

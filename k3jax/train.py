@@ -7,17 +7,13 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from k3jax.config import PRESETS, Config
+from k3jax.config import Config
 from k3jax.config.flags import ConfigParser
-from k3jax.config.presets import Preset
 from k3jax.errors import CRASHED, Stopped, UserError, after, run_command
 from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
-from k3jax.sources import find_weights, preset_of_run, preset_of_weights
-from k3jax.storage import Folder
+from k3jax.sources import stored_or_default_preset
 from k3jax.training.resuming import Request
-from k3jax.training.workdir import read_run
 
 SECONDS_TO_EXIT = 5
 
@@ -47,18 +43,6 @@ def _steps(text: str) -> range:
     if not ends or not (steps := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
         raise argparse.ArgumentTypeError(f"should be a step, or the first and the last as in 100-120 (got {text})")
     return steps
-
-
-def stored_or_default_preset(config: Config, overrides: dict[str, Any]) -> tuple[str | None, Preset]:
-    """A stored run keeps its own, so that other hardware never changes the choice. First weights bring theirs."""
-    if stored := read_run(Folder(str(overrides.get("workdir", config.workdir)))):
-        return stored.config.preset, preset_of_run(stored)
-    if (weights := overrides.get("start.weights", config.start.weights)) not in (None, "None"):
-        return preset_of_weights(find_weights(weights))
-    from k3jax.training.hardware import default_preset
-
-    name = default_preset()
-    return name, PRESETS[name]
 
 
 def _train(arguments: Sequence[str]) -> None:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from k3jax.config.timeline import Timeline
 from k3jax.errors import UserError
 from k3jax.storage import Folder
 from k3jax.train import parse_command
+from k3jax.training.fitting import fit_without_data
 from k3jax.training.loop import train
 from k3jax.training.workdir import Run, write_run
 
@@ -155,14 +157,38 @@ def test_bad_files_get_one_clear_line(tmp_path, line, message):
         config_of("--config=mine.py")
 
 
-def test_help_and_flag_errors_do_not_wait_for_jax():
-    for flags, status in ((["--help", "--config=quickstart.py"], 0), (["--config=1m_stage.py", "--sede=1"], 2)):
-        command = [sys.executable, "-X", "importtime", "-m", "k3jax.train", *flags]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == status
-        assert "jaxlib" not in result.stderr
-        assert "Traceback" not in result.stderr
-        assert "--seed" in result.stdout + result.stderr
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        ("train --help --config=1m_stage.py", 0, "--seed=0"),
+        ("train --config=1m_stage.py --sede=1", 2, "--seed"),
+        ("train --config=1m_stage.py --optimizer.peak_lr=x", 2, "valid number"),
+        ("plan --help", 0, "--hardware"),
+        ("plan --config=1m_stage.py --until=2m", 2, "names no stage"),
+        ("show --help", 0, "--evaluation"),
+        ("show --config=1m_stage.py --stage=2m", 2, "names no stage"),
+        ("prepare --help", 0, "--shards"),
+        ("prepare absent --out=corpus", 2, "nothing found"),
+        ("generate --help", 0, "--top_p"),
+        ("generate absent --prompt=a", 2, "holds no run"),
+        ("convert --help", 0, "--experts"),
+        ("convert absent out", 2, "holds no run"),
+    ],
+)
+def test_help_and_errors_wait_for_no_heavy_library(words, status, said):
+    command = [sys.executable, "-X", "importtime", "-m", *f"k3jax.{words}".split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", result.stderr, re.MULTILINE))
+    assert (result.returncode, "Traceback" in result.stderr) == (status, False)
+    assert said in result.stdout + result.stderr
+    assert "k3jax" in imported
+    assert not imported & {"jax", "jaxlib", "flax", "orbax", "grain", "gcsfs", "scipy", "matplotlib", "huggingface_hub"}
+
+
+@pytest.mark.parametrize(("flags", "size"), [([], 384), (["--model.vocab_size=163840"], 163_840)])
+def test_a_presets_vocabulary_becomes_the_tokenizers_unless_one_is_given(flags, size):
+    config = config_of("--config=quickstart.py", "--model=k3", "--data.tokenizer=bytes", *flags)
+    assert fit_without_data(config).model.vocab_size == size
 
 
 @pytest.mark.parametrize(

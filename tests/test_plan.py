@@ -29,8 +29,7 @@ from k3jax.planning.chips import CHIPS, CPU, GIB, Cluster
 from k3jax.planning.compiled import device_bytes, sent_bytes
 from k3jax.planning.estimates import Estimator
 from k3jax.planning.planner import Planner
-from k3jax.tokenizers import Bytes
-from k3jax.training.fitting import fit_to_data, make_courses
+from k3jax.training.fitting import fit_without_data
 from k3jax.training.hardware import compiler_options
 from k3jax.training.placing import check_other_programs, place_stages
 from k3jax.training.programs import Programs, trace_training
@@ -44,7 +43,7 @@ OPTIMIZER = Optimizer(peak_lr=1e-3)
 def planner_for(preset, hardware, devices, file="1m_stage.py", fitted=False, **settings):
     config = resolve(read_config_file(file), PRESETS[preset], settings)
     if fitted:
-        config = fit_to_data(config, None, make_courses(config, Bytes()))
+        config = fit_without_data(config)
     blueprint = Blueprint(config.model, Compute(dtype="bfloat16"), config.mtp_weight)
     planner = Planner(config, blueprint, Cluster.of(CHIPS[hardware], devices))
     return planner, Timeline(config).phases

@@ -30,6 +30,7 @@ class Data:
     paths: Paths = ()  # one source; with neither this nor `sources`, the built-in corpus
     sources: tuple[Source, ...] = ()
     tokenizer: str | None = None  # by default that of the run, its first weights or its corpora, or else bytes
+    fit_vocabulary: bool = True  # a preset's own becomes the tokenizer's; --model.vocab_size turns this off
     # For raw files. A prepared corpus has its own.
     text_field: str = "text"
     image_field: str | None = None  # by default "images" or "image"; "" reads none

@@ -5,14 +5,14 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from k3jax.config.loading import find_preset, flatten, merge, read_config_file, resolve
+from k3jax.config.loading import draft, find_preset, flatten, read_config_file, resolve
 from k3jax.config.presets import PRESETS, Preset
 from k3jax.config.schema import Config
 from k3jax.config.values import FROM_PRESET
-from k3jax.errors import UserError
+from k3jax.errors import UserError, suggest
 
-# From the config file and the flags' settings, the preset of a run that names none.
-DefaultPreset = Callable[[Config, dict[str, Any]], tuple[str | None, Preset]]
+# From its other settings, the preset of a run that names none.
+DefaultPreset = Callable[[Config], tuple[str | None, Preset]]
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -24,7 +24,7 @@ class CommandParser(argparse.ArgumentParser):
 
 
 class ConfigParser(CommandParser):
-    """A command adds its own flags. One whose `dest` is a setting's name overrides that setting."""
+    """A command adds its own flags. `--workdir` overrides that setting, and `--stage` must name a stage."""
 
     def __init__(self, command: str, description: str | None) -> None:
         epilog = "Any setting can be given as --section.field=VALUE. With --config, --help lists them all."
@@ -56,9 +56,16 @@ class ConfigParser(CommandParser):
         config, overrides = read_config_file(flags.config), flags.overrides
         if "preset" in overrides:
             config = dataclasses.replace(config, model=FROM_PRESET)
-        merge(config, PRESETS["nano"], overrides)  # a mistyped flag need not wait for the devices
         name = overrides.get("preset", config.preset)
-        name, preset = default_preset(config, overrides) if name is None else (name, find_preset(name))
+        if name is None and flags.help:
+            name = "nano"  # the real choice would claim the devices
+        preset = None if name is None else find_preset(name)
+        early = draft(config, overrides)
+        stages = [stage.name for stage in early.stages]
+        if vars(flags).get("stage") not in (None, *stages):
+            raise UserError(f"--stage names no stage (got {flags.stage!r}); {suggest(flags.stage, stages)}")
+        if preset is None:
+            name, preset = default_preset(early)
         config = resolve(config, preset, overrides | {"preset": name})
         if flags.help:
             print("", *(f"  --{name}={value}" for name, value in flatten(config).items()), sep="\n")

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 import k3jax.config
 from k3jax.config.data import LONG_DOCUMENTS
+from k3jax.config.model import ModelConfig
 from k3jax.config.presets import PRESETS, Preset
 from k3jax.config.schema import Config
 from k3jax.config.values import FROM_PRESET
@@ -50,10 +51,15 @@ def find_preset(name: str) -> Preset:
 
 def resolve(config: Config, preset: Preset, overrides: Mapping[str, Any]) -> Config:
     """Fills in what the preset supplies, applies `overrides` by dotted name, and checks the result."""
-    return unflatten(merge(config, preset, overrides))
+    return unflatten(_merge(config, preset, overrides))
 
 
-def merge(config: Config, preset: Preset, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def draft(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """With the smallest preset, and only the checks that no preset changes. They need not wait for the devices."""
+    return _build(_merge(config, PRESETS["nano"], overrides))
+
+
+def _merge(config: Config, preset: Preset, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Checks the names of `overrides`, but no values."""
     settings = flatten(config)
     if config.model is FROM_PRESET:
@@ -63,6 +69,8 @@ def merge(config: Config, preset: Preset, overrides: Mapping[str, Any]) -> dict[
     for name, value in (flatten(preset.budget, "budget.") | supplied).items():
         if settings.get(name) is FROM_PRESET:
             settings[name] = value
+    if "model.vocab_size" in overrides:
+        settings["data.fit_vocabulary"] = False
     for name, value in overrides.items():
         if source := NEW_SETTING.fullmatch(name):
             settings[f"data.sources.{source[1]}.name"] = source[1]
@@ -95,6 +103,12 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def unflatten(settings: Mapping[str, Any]) -> Config:
+    config = _build(settings)
+    _check_model(config.model)
+    return config
+
+
+def _build(settings: Mapping[str, Any]) -> Config:
     tree: dict[str, Any] = {"stages": {}}
     for name, value in settings.items():
         *sections, field = name.split(".")
@@ -162,7 +176,9 @@ def _check_consistency(config: Config) -> None:
     if names.index(config.start.stage or names[0]) > names.index(config.until or names[-1]):
         raise UserError(f"start.stage ({config.start.stage}) comes after until ({config.until})")
     _check_data(config)
-    model = config.model
+
+
+def _check_model(model: ModelConfig) -> None:
     if model.layers < 2:
         raise UserError("model.layers should be at least 2: the first has no experts, and the last no KDA")
     if model.experts_per_token >= model.experts:

@@ -80,9 +80,13 @@ def _prepare(
     folder: str, files: list[Piece], recipe: Recipe, tokenizer: Tokenizer, say: Callable[[str], None]
 ) -> Manifest:
     """Hosts share the work for as long as that gets anywhere. If they see different caches, each then ends its own."""
+    manifest = hosts.on_all_hosts(lambda: read_manifest(Folder(folder)))
+    (is_missing_anywhere,) = hosts.highest_on_any_host(not manifest)
+    if manifest and not is_missing_anywhere:
+        return manifest
     preparation = hosts.on_all_hosts(lambda: Preparation(Folder(folder), files, recipe, tokenizer, usable_cores()))
     with closing(preparation):
-        if not hosts.on_all_hosts(preparation.result):
+        if not manifest:
             say(f"Preparing the data, once, in {Folder(folder)}.")
         for job, jobs in (hosts.own_place(), (0, 1)):
             while hosts.highest_on_any_host(hosts.on_all_hosts(functools.partial(preparation.work, job, jobs)))[0]:

@@ -20,6 +20,7 @@ from k3jax.parallel.hosts import (
     on_leader,
     prepare_virtual_devices,
 )
+from k3jax.sources import find_weights
 
 GENERATOR_FLAGS = ("tokenizer", "dtype", "group_size", "chunk_tokens", "max_patches")
 
@@ -84,6 +85,7 @@ def group_parts(parts: Sequence[Any]) -> list[list[Any]]:
 
 def generate(arguments: Sequence[str]) -> None:
     flags, settings = parse_command(arguments)
+    find_weights(flags.run)  # a mistyped name need not wait for the devices
     claim_gpu_memory()
     prepare_virtual_devices()
     join_hosts()

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from k3jax.config import PRESETS, Config, PatchBudget, Stage
 from k3jax.corpus.manifest import Totals, digest
-from k3jax.corpus.parts import Corpus
-from k3jax.data.images import MERGE
+from k3jax.data.patches import QUAD
 from k3jax.data.pipeline import Pipeline
 from k3jax.data.sources import Holdings, find_sources, open_source, user_cache
 from k3jax.errors import UserError
@@ -31,13 +30,8 @@ def load_data(config: Config, stored: Run | None = None, say: Callable[[str], No
     holdings = on_all_hosts(lambda: find_sources(data, skip=own))
     tokenizer = on_all_hosts(lambda: _choose_tokenizer(config, stored, holdings.values()))
     check_same_on_all_hosts({"the tokenizer's fingerprint": tokenizer.fingerprint})
-    if stored and _has_preset_s_vocabulary(config):  # it may have come from first weights, which are no longer named
-        config = dataclasses.replace(
-            config, model=dataclasses.replace(config.model, vocab_size=stored.config.model.vocab_size)
-        )
-    least = config.model.vocab_size if stored or config.start.weights else 0
-    courses = make_courses(config, tokenizer)
-    fit_to_data(config, tokenizer, courses, (), least)  # refuses bad settings before the slow part
+    config = _fit_vocabulary(config, tokenizer, stored)
+    courses = _make_courses(config, tokenizer)  # refuses bad tasks before the slow part
 
     # So that a new machine need not download and prepare it all again.
     in_bucket = any(path.startswith(GCS) for path in data.all_paths)
@@ -45,50 +39,52 @@ def load_data(config: Config, stored: Run | None = None, say: Callable[[str], No
     sources = {name: open_source(holdings[name], tokenizer, cache, say) for name in sorted(holdings)}
     fingerprint = digest({name: [c.manifest.fingerprint for c in corpora] for name, corpora in sources.items()})
     check_same_on_all_hosts({"the corpus's fingerprint": fingerprint})
-    config = fit_to_data(
-        config, tokenizer, courses, [corpus for corpora in sources.values() for corpus in corpora], least
-    )
+    totals = Totals.of(corpus.manifest.totals for corpora in sources.values() for corpus in corpora)
+    config = _fit_to_pictures(config, tokenizer, courses, totals)
     return Loaded(config, Pipeline(config, sources, tokenizer, courses), fingerprint)
 
 
-def make_courses(config: Config, tokenizer: Tokenizer) -> list[Course]:
+def fit_without_data(config: Config) -> Config:
+    """For a plan. Unless a tokenizer is named, the model's vocabulary stands."""
+    tokenizer: Tokenizer = Bytes()
+    if config.data.tokenizer is not None:
+        tokenizer = load_tokenizer(config.data.tokenizer)
+        config = _fit_vocabulary(config, tokenizer, stored=None)
+    return _fit_to_pictures(config, tokenizer, _make_courses(config, tokenizer), Totals.of([]))
+
+
+def _fit_vocabulary(config: Config, tokenizer: Tokenizer, stored: Run | None) -> Config:
+    """A preset's own becomes the tokenizer's, but never falls below that of weights which exist. Any other stands."""
+    size, preset = config.model.vocab_size, PRESETS.get(config.preset or "")
+    if config.data.fit_vocabulary and preset and size == preset.model.vocab_size:
+        existing = stored.config.model.vocab_size if stored else size if config.start.weights else 0
+        size = max(tokenizer.vocab_size, existing)
+    if size < tokenizer.vocab_size:
+        raise UserError(f"model.vocab_size is below the tokenizer's {tokenizer.vocab_size} (got {size})")
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, vocab_size=size))
+
+
+def _make_courses(config: Config, tokenizer: Tokenizer) -> list[Course]:
     """A model without a vision tower does without the tasks that have pictures."""
     stages = config.stages if config.model.vision else [_with_pictures(stage, False) for stage in config.stages]
     return [Course(stage, tokenizer, config.seed) for stage in stages]
 
 
-def fit_to_data(
-    config: Config,
-    tokenizer: Tokenizer | None,
-    courses: Sequence[Course],
-    corpora: Sequence[Corpus] = (),
-    least_vocabulary: int = 0,
-) -> Config:
-    """Without a tokenizer, as in a plan that names no data, the model's vocabulary stands."""
-    totals, model = Totals.of(corpus.manifest.totals for corpus in corpora), config.model
-    if totals.pictures and not model.vision:
+def _fit_to_pictures(config: Config, tokenizer: Tokenizer, courses: Sequence[Course], totals: Totals) -> Config:
+    """A run without any leaves out the tower."""
+    vision = config.model.vision
+    if totals.pictures and not vision:
         raise UserError(f"the data has {totals.pictures:,} pictures, but model.vision is None; pass --model=PRESET")
     stages = tuple(_fit_stage(stage, course, totals) for stage, course in zip(config.stages, courses, strict=True))
-    vision = model.vision if any(stage.patches.row for stage in stages) else None
-    if tokenizer:
-        vision = vision and dataclasses.replace(vision, placeholder=tokenizer.media.pad)
-        if _has_preset_s_vocabulary(config):
-            model = dataclasses.replace(model, vocab_size=max(tokenizer.vocab_size, least_vocabulary))
-        if model.vocab_size < tokenizer.vocab_size:
-            raise UserError(
-                f"model.vocab_size is below the tokenizer's {tokenizer.vocab_size} (got {model.vocab_size})"
-            )
-    return dataclasses.replace(config, stages=stages, model=dataclasses.replace(model, vision=vision))
-
-
-def _has_preset_s_vocabulary(config: Config) -> bool:
-    return config.preset in PRESETS and config.model.vocab_size == PRESETS[config.preset].model.vocab_size
+    has_pictures = any(stage.patches.row for stage in stages)
+    vision = dataclasses.replace(vision, placeholder=tokenizer.media.pad) if vision and has_pictures else None
+    return dataclasses.replace(config, stages=stages, model=dataclasses.replace(config.model, vision=vision))
 
 
 def _fit_stage(stage: Stage, course: Course, totals: Totals) -> Stage:
     tasks = course.patches
     # At worst a row is all pictures, and each of its edges cuts the largest.
-    row = MERGE**2 * totals.most_frames * stage.seq_len + 2 * totals.most_patches + tasks.row
+    row = QUAD * totals.most_frames * stage.seq_len + 2 * totals.most_patches + tasks.row
     patches = PatchBudget(
         row=max(stage.patches.row, row),
         item=max(stage.patches.item, tasks.item, totals.most_patches),
