@@ -6,14 +6,18 @@ PYTHON ?= $(shell for python in python3.12 python3.13 "$$(pyenv prefix 3.12 2>/d
 	$$python -c 'import sys, venv, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
-.PHONY: train test lint
+.PHONY: train test test-slow lint
 
 train: .venv/.runtime $(addprefix .venv/.,$(EXTRA))
 	$(BIN)/python -m k3jax.train --config=quickstart.py $(FLAGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile $(FLAGS)
+	$(PYTEST) -m "not slow" $(FLAGS)
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -15,6 +15,11 @@ TRITON = pytest.param("triton", marks=needs_toolchain)
 CHUNKED = ["xla", "pallas_tpu", TRITON]
 
 
+def slow(*values, marks=()):
+    """One case of a test, which `make test` leaves to `make test-slow`."""
+    return pytest.param(*values, marks=[pytest.mark.slow, *marks])
+
+
 def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape

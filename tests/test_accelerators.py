@@ -7,7 +7,7 @@ import subprocess
 
 import jax
 import pytest
-from helpers import TPU_KINDS, needs_toolchain, tpu_mesh
+from helpers import TPU_KINDS, needs_toolchain, slow, tpu_mesh
 
 from k3jax.config import PRESETS, Compute, Optimizer
 from k3jax.data.patches import Capacity
@@ -75,11 +75,11 @@ def triton_kernels(trial, chip, folder, monkeypatch):
 @pytest.mark.parametrize(
     ("chip", "heads", "dtype", "launches"),
     [
-        ("a100", 96, "bfloat16", 6),  # the forward scan comes with and without its records
+        slow("a100", 96, "bfloat16", 6),  # the forward scan comes with and without its records
         ("h100", 96, "bfloat16", 6),
-        ("h100", 8, "bfloat16", 8),  # with spans
-        ("h100", 96, "float16", 6),
-        ("b200", 96, "bfloat16", 6),
+        slow("h100", 8, "bfloat16", 8),  # with spans
+        slow("h100", 96, "float16", 6),
+        slow("b200", 96, "bfloat16", 6),
     ],
 )
 def test_triton_kda_compiles_and_fits(chip, heads, dtype, launches, tmp_path, monkeypatch):
@@ -92,7 +92,7 @@ def test_triton_kda_compiles_and_fits(chip, heads, dtype, launches, tmp_path, mo
             assert spilled == 0, name
 
 
-@pytest.mark.parametrize(("chip", "dtype"), [("a100", "bfloat16"), ("h100", "float32")])
+@pytest.mark.parametrize(("chip", "dtype"), [("a100", "bfloat16"), slow("h100", "float32")])
 def test_triton_attention_compiles_and_fits(chip, dtype, tmp_path, monkeypatch):
     trial = trials.attention_trial(trials.Sizes(tokens=TOKENS, dtype=dtype))
     shared = [shared for _, shared, _ in triton_kernels(trial, chip, tmp_path, monkeypatch)]
@@ -111,7 +111,7 @@ def assert_sparse(text, model):
         assert sum(size % PATCHES.item == 0 for size in shape) < 2, shape
 
 
-@pytest.mark.parametrize("chip", ["h100", "a100", "b200"])
+@pytest.mark.parametrize("chip", ["h100", slow("a100"), slow("b200")])
 def test_the_step_compiles_for_a_gpu_with_all_kernels(chip):
     mesh = gpu_mesh(chip)
     with compiling_for(mesh):
@@ -139,7 +139,7 @@ def test_the_sparsity_check_catches_a_dense_expansion():
         assert_sparse(jax.jit(jax.lax.ragged_dot).lower(*arguments).compile().as_text(), MODEL)
 
 
-@pytest.mark.parametrize("kind", TPU_KINDS)
+@pytest.mark.parametrize("kind", [kind if kind == "TPU v5p" else slow(kind) for kind in TPU_KINDS])
 def test_the_step_lowers_for_a_tpu_with_all_kernels(kind):
     model, mesh = MODEL, tpu_mesh(kind, Degrees(replica=2, fsdp=4).sizes, MESH_AXES)
     with compiling_for(mesh):

@@ -69,6 +69,7 @@ def test_all_hosts_drop_a_kernel_that_fails_on_one():
     assert "chose right" in second
 
 
+@pytest.mark.slow
 @needs_toolchain
 def test_a_run_refuses_a_kda_kernel_that_ignores_documents(monkeypatch):
     compute = Compute(dtype="bfloat16", kda_backend="triton", interpret=True)
@@ -83,6 +84,7 @@ def test_a_run_refuses_a_kda_kernel_that_ignores_documents(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.slow
 @needs_toolchain
 def test_the_command_prints_a_table():
     command = [sys.executable, "-m", "pallas_kernels", "--interpret", "--heads=1", "--tokens=128"]

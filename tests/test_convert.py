@@ -231,6 +231,7 @@ def test_weights_come_in_any_sharding_and_type(run, kind):
         np.testing.assert_array_equal(array, expected[name].astype(array.dtype), name)
 
 
+@pytest.mark.slow
 def test_each_host_reads_only_its_part_of_a_bucket(home, gcs):
     for file in GOLDEN["mxfp4"].iterdir():
         gcs.put(f"release/{file.name}", file.read_bytes())
@@ -249,6 +250,7 @@ def test_each_host_reads_only_its_part_of_a_bucket(home, gcs):
     assert max(read) < 0.55 * total  # both need all vectors
 
 
+@pytest.mark.slow
 def test_a_run_goes_from_bucket_to_bucket_and_a_failed_upload_leaves_nothing(run, gcs, tmp_path):
     for file in filter(Path.is_file, run.rglob("*")):
         gcs.put(f"run/{file.relative_to(run)}", file.read_bytes())
@@ -295,6 +297,7 @@ def test_a_run_s_tokenizer_goes_with_it(run, tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text())["eos_token_id"] == 257
 
 
+@pytest.mark.slow
 def test_a_run_continues_from_imported_weights_with_their_loss(home, whole, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "FLOAT32_ENDINGS", "")  # all, so that no rounding hides a small fault
     convert([f"{whole}/checkpoints/7", str(tmp_path / "out")])
@@ -304,6 +307,7 @@ def test_a_run_continues_from_imported_weights_with_their_loss(home, whole, tmp_
     np.testing.assert_array_equal(k3jax.load(tmp_path / "out")(tokens), k3jax.load(whole / "checkpoints/7")(tokens))
 
 
+@pytest.mark.slow
 def test_a_part_that_one_side_lacks_starts_afresh_or_is_left_out(run, whole, tmp_path, capsys):
     def start(weights, model, mtp_weight):
         config = dataclasses.replace(

@@ -177,6 +177,7 @@ def test_no_batch_is_built_for_a_skipped_step():
     assert list(trainer._batches(None, range(10, 12))) == []
 
 
+@pytest.mark.slow
 def test_a_run_with_a_users_task_resumes_and_its_weights_load_without_that_code(home, tmp_path):
     def run(*flags):
         command = [sys.executable, "-m", "k3jax.train", "--config=mine.py", "--data=text.txt", *flags]
@@ -196,6 +197,7 @@ def test_a_run_with_a_users_task_resumes_and_its_weights_load_without_that_code(
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_hosts_that_build_different_rows_agree_on_the_chance(home, tmp_path):
     flags = "--until=short", "--mesh.context=1", "--stages.short.micro_batch_tokens=32"
     train(home, tmp_path / "run", *flags, under=launch(2, 1))

@@ -36,6 +36,7 @@ def assert_saved_where_it_stopped(workdir):
     assert not (workdir / "lease.json").exists()
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_saves_and_stops_all(home, tmp_path):
     with Running(home, tmp_path, *ENDLESS, under=launch(2, 1, "--restarts=3")) as job:
         job.read_until("tokens/s")
@@ -52,6 +53,7 @@ def test_ctrl_c_in_a_terminal_saves_and_stops(home, tmp_path):
     assert_saved_where_it_stopped(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_host_that_cannot_save_in_its_grace_period_exits(home, tmp_path):
     with Running(home, tmp_path, *ENDLESS, "--limits.grace_seconds=1", under=launch(2, 1)) as job:
         job.read_until("tokens/s")
@@ -61,6 +63,7 @@ def test_a_host_that_cannot_save_in_its_grace_period_exits(home, tmp_path):
         assert "no save within 1 s of the signal" in job.finish(143).stderr
 
 
+@pytest.mark.slow
 def test_a_hang_ends_with_stack_traces_and_the_launcher_restarts(home, tmp_path):
     limits = ["--limits.step_seconds=3", "--checkpoint.every_minutes=0.01"]
     with Running(home, tmp_path, *ENDLESS, *limits, under=launch(2, 1, "--restarts=1")) as job:
@@ -89,12 +92,14 @@ def test_steps_that_are_not_finite_are_logged_and_then_stop_the_run(home, tmp_pa
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checkpoint(tmp_path, 1)))
 
 
+@pytest.mark.slow
 def test_weights_that_overflow_are_not_saved(home, tmp_path):
     errors = train(home, tmp_path, "--optimizer.peak_lr=1e300", "--checkpoint.every_steps=1", status=2).stderr
     assert "not finite at step 1" in errors
     assert not (tmp_path / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_live_job_keeps_its_directory_and_a_frozen_one_loses_it(home, tmp_path):
     settings = [*ENDLESS, "--limits.lease_seconds=4"]
     with Running(home, tmp_path, *settings) as first:
@@ -112,6 +117,7 @@ def test_a_live_job_keeps_its_directory_and_a_frozen_one_loses_it(home, tmp_path
     assert_saved_where_it_stopped(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_in_the_background_stops_the_run_and_deletes_nothing(home, tmp_path):
     settings = ["--budget.tokens=1e9", "--checkpoint.keep=1", "--checkpoint.every_steps=20"]
     with Running(home, tmp_path, *settings, "--logging.every_steps=1e9") as job:
@@ -128,6 +134,7 @@ def test_hosts_that_do_not_meet_say_so(home, tmp_path, number):
     assert "the hosts did not meet at 127.0.0.1" in errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -144,6 +151,7 @@ def test_hosts_that_differ_all_say_how(home, tmp_path, flag, message):
     assert not snapshot(tmp_path)
 
 
+@pytest.mark.slow
 def test_hosts_must_share_the_directory(home, tmp_path):
     # One name, and another folder for each process.
     address, settings = free_address(), ["/proc/self/cwd/run", "--limits.lease_seconds=2"]
@@ -154,5 +162,6 @@ def test_hosts_must_share_the_directory(home, tmp_path):
         assert "is not the same folder on all hosts" in first.finish(2).stderr
 
 
+@pytest.mark.slow
 def test_a_short_soak_on_a_disk(home, tmp_path):
     assert soak(home, Disk(tmp_path, is_small=False), kills=4, seed=0)["stopped by a storage error"] >= 1

@@ -27,6 +27,7 @@ def copy_run(gcs, source, target):
         gcs.put(name.replace(source, target, 1), gcs.storage.get_file("bucket", name))
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_the_same_hosts_or_on_others(home, whole, gcs, tmp_path):
     gcs.put("text/a.txt", TEXT.encode())
     settings = ["--data=gs://bucket/text", "--stages.short.mesh.fsdp=4", "--stages.long.mesh.replica=2"]
@@ -124,5 +125,6 @@ print(json.dumps([[names(root, pattern) for pattern in {patterns}] for root in (
     assert in_bucket[1] == [["t/a.txt", 12], ["t/b [1].md", 15], ["t/deep/c.txt", 17]]
 
 
+@pytest.mark.slow
 def test_a_short_soak_in_a_bucket(home, gcs, tmp_path):
     assert soak(home, Bucket(gcs, tmp_path), kills=4, seed=0)["failed requests"] >= 2

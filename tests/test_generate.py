@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import assert_close, random_arrays, relative_error
+from helpers import assert_close, random_arrays, relative_error, slow
 from PIL import Image
 from running import ROOT, environment
 from scipy.special import log_softmax, softmax
@@ -118,6 +118,7 @@ def test_images_and_a_clip_give_the_golden_logits(golden):
         assert_close(list(state.logits), [EXPECTED[f"{kind}.logits"][0, left] for kind in ("images", "video")], 1e-4)
 
 
+@pytest.mark.slow
 def test_long_prompts_with_pictures_and_their_samples_agree_with_one_full_pass(small, tmp_path):
     """Chunks expand the cache, at offsets that are no multiple of theirs; decoding then crosses a block's edge."""
     ids = np.random.default_rng(0).integers(0, 256, 1015)
@@ -327,7 +328,7 @@ def test_a_full_state_goes_on_with_a_larger_capacity(small):
 
 
 # Groups split the experts and members their width; and seven groups divide neither, so each has a copy.
-@pytest.mark.parametrize(("devices", "chunk", "heads", "experts", "width"), [(8, 16, 2, 3, 10), (7, 1, 4, 12, 20)])
+@pytest.mark.parametrize(("devices", "chunk", "heads", "experts", "width"), [slow(8, 16, 2, 3, 10), (7, 1, 4, 12, 20)])
 def test_a_sharded_model_continues_one_devices_state(small, devices, chunk, heads, experts, width):
     """The model comes as training holds it: on training's mesh, and with multi-token prediction."""
     blueprint, degrees = (
@@ -355,6 +356,7 @@ def test_a_sharded_model_continues_one_devices_state(small, devices, chunk, head
     assert (SMALL.width, heads, SMALL.kda_head_width) in held
 
 
+@pytest.mark.slow
 def test_bfloat16_is_close_and_its_state_is_saved_exactly(small, tmp_path):
     """The median, as rounding sends a few tokens to other experts. The model is gone, as after a step of training."""
     model = jax.device_put(small_model(dtype="bfloat16"))
@@ -494,6 +496,7 @@ def test_the_command_streams_from_a_run_and_continues_its_state(home, whole, tmp
     assert_close(np.array(rest["log_probs"]), log_softmax(logits, axis=1)[range(6), rest["tokens"]], 1e-4)
 
 
+@pytest.mark.slow
 def test_the_command_on_two_hosts_gives_one_devices_samples(home, golden, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, relative_error
+from helpers import assert_close, relative_error, slow
 from safetensors.numpy import load_file
 
 import k3jax
@@ -42,7 +42,7 @@ def test_features_and_logits_with_pictures(loaded, kind):
     assert_close(embedded[expanded == 94], EXPECTED[f"{kind}.features"], 1e-4)
 
 
-@pytest.mark.parametrize("remat", ["layer", "none"])
+@pytest.mark.parametrize("remat", ["layer", slow("none")])
 def test_loss_and_gradients(loaded, remat):
     blueprint = blueprint_of(find_weights(str(GOLDEN)), "float32")
     arrays = dict(zip(blueprint.variables, jax.tree.leaves(loaded), strict=True))

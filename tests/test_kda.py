@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import CHUNKED, TPU_KINDS, assert_close, needs_toolchain, tpu_mesh, with_gradients
+from helpers import CHUNKED, TPU_KINDS, assert_close, needs_toolchain, slow, tpu_mesh, with_gradients
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.kda import kda, pallas_tpu
@@ -12,7 +12,8 @@ from pallas_kernels.kda.chunk import Head, run_chunk
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-3}
 FORMS = [(backend, dtype) for backend in ("xla", "pallas_tpu") for dtype in ("float32", "bfloat16")]
-FORMS += [pytest.param("triton", dtype, marks=needs_toolchain) for dtype in TOLERANCES]
+FORMS += [pytest.param("triton", "float32", marks=needs_toolchain)]
+FORMS += [slow("triton", dtype, marks=[needs_toolchain]) for dtype in ("bfloat16", "float16")]
 
 
 def unit(x):
@@ -106,6 +107,7 @@ def test_beta_of_zero_and_one(backend):
     assert_close(results(inputs, backend), results(inputs, "reference"), 1e-4)
 
 
+@pytest.mark.slow
 @needs_toolchain
 @pytest.mark.parametrize("value_width", [20, 128])
 def test_triton_spans_compose(value_width):
@@ -127,7 +129,7 @@ def test_tiny_gradients_survive_the_strongest_decay(backend):
 
 
 @pytest.mark.parametrize(("backend", "dtype"), [form for form in FORMS if "bfloat16" not in str(form)])
-@pytest.mark.parametrize("width", [24, 48, 72])  # each is tuned differently
+@pytest.mark.parametrize("width", [24, slow(48), slow(72)])  # each is tuned differently
 def test_packed_documents(backend, dtype, width):
     lengths = [[1, 2, 3, 15, 16, 17, 10, 63, 23], [64, 65, 1, 1, 19]]
     segment_ids = np.stack([np.repeat(np.arange(len(row)) % 2, row) for row in lengths]).astype(np.int32)
@@ -136,7 +138,7 @@ def test_packed_documents(backend, dtype, width):
 
 
 @pytest.mark.parametrize("backend", CHUNKED)
-@pytest.mark.parametrize("width", [24, 128])
+@pytest.mark.parametrize("width", [24, slow(128)])
 def test_raw_projections_with_saturated_gates_and_zero_keys(backend, width):
     inputs = make_inputs(shape=(1, 70, 2, width))
     inputs["log_decay"] = np.random.default_rng(2).choice([-200, -4, 0, 200], (1, 70, 2, width)).astype(np.float32)

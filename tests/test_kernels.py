@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import TRITON, assert_close, in_float64, needs_toolchain, temporary_bytes, with_gradients
+from helpers import assert_close, in_float64, needs_toolchain, slow, temporary_bytes, with_gradients
 
 from pallas_kernels import routing
 from pallas_kernels.attention import causal_attention
@@ -31,7 +31,7 @@ FORMS = [("xla", "float32", (12, 10), 1e-5), ("xla", "bfloat16", (12, 10), 1e-2)
 
 
 @pytest.mark.parametrize(("backend", "dtype", "widths", "tolerance"), FORMS)
-@pytest.mark.parametrize("lengths", [[[1]], [[5, 2], [7]], [[1, 2, 253, 257, 87], [600]]])
+@pytest.mark.parametrize("lengths", [[[1]], [[5, 2], [7]], slow([[1, 2, 253, 257, 87], [600]])])
 def test_attention(lengths, backend, dtype, widths, tolerance):
     documents = np.stack([np.repeat(np.arange(len(row)), row) for row in lengths])
     rows = documents.shape
@@ -76,7 +76,7 @@ def test_attention_passes_over_earlier_keys(backend, dtype, widths, tolerance):
     assert_close(run(q, k, v), in_float64(dense, q, k, v), tolerance)
 
 
-@pytest.mark.parametrize("backend", ["xla", TRITON])
+@pytest.mark.parametrize("backend", ["xla", slow("triton", marks=[needs_toolchain])])
 def test_attention_never_reads_blocks_of_other_documents(backend):
     q, k, v = normal(*[(1, 1024, 2, 8)] * 3)
     v[:, :512] = np.nan  # would survive a zero weight

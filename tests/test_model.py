@@ -44,6 +44,7 @@ def test_packed_equals_separate_through_the_kda_layer(backend):
     assert_close(*packed_and_separate(lambda layer, x, ids: layer(x, document_starts(ids), compute), layer, x), 1e-4)
 
 
+@pytest.mark.slow
 def test_packed_equals_separate_through_the_model():
     blueprint = Blueprint(TINY, Compute())
     tokens = np.random.default_rng(0).integers(TINY.vocab_size, size=sum(LENGTHS), dtype=np.int32)

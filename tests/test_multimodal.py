@@ -105,6 +105,7 @@ def test_the_losses_and_gradients_are_those_of_a_plain_model(plain):
     assert_close(scores.loss / scores.targets, losses["loss"], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_mesh_with_accumulation_gives_the_step_of_one_device(plain):
     assert_same_step(Harness(Degrees(fsdp=2, context=4, expert=2), micro_batches=2, **OPTIONS), plain, ROWS)
 

@@ -40,6 +40,7 @@ config = dataclasses.replace(tiny, model=model, data=Data(sources=sources, held_
 """
 
 
+@pytest.mark.slow
 def test_a_mixture_saved_on_four_hosts_resumes_on_two_with_the_same_batches(home, tmp_path):
     ranks = write_ranks(tmp_path / "tiktoken.model", [b"ab", b"cd"])
     prepared(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, needs_toolchain, random_arrays, with_gradients
+from helpers import assert_close, needs_toolchain, random_arrays, slow, with_gradients
 from stepping import Harness, assert_same_step
 from tiny_run import TINY
 
@@ -33,21 +33,21 @@ def plain():
 @pytest.mark.parametrize(
     ("degrees", "micro_batches"),
     [
-        (Degrees(replica=8), 1),
-        (Degrees(fsdp=8), 1),
-        (Degrees(context=8), 1),
-        (Degrees(expert=8), 1),
-        (Degrees(replica=2, fsdp=4), 1),
-        (Degrees(replica=2, context=4), 1),
-        (Degrees(replica=2, expert=4), 1),
-        (Degrees(fsdp=4, context=2), 1),
-        (Degrees(fsdp=4, expert=2), 1),
-        (Degrees(context=8, expert=2), 1),
-        (Degrees(context=2, expert=3), 1),
-        (Degrees(replica=2, fsdp=2, context=2), 1),
-        (Degrees(replica=2, fsdp=2, expert=2), 1),
-        (Degrees(replica=2, context=4, expert=4), 1),
-        (Degrees(fsdp=2, context=2, expert=4), 1),
+        slow(Degrees(replica=8), 1),
+        slow(Degrees(fsdp=8), 1),
+        slow(Degrees(context=8), 1),
+        slow(Degrees(expert=8), 1),
+        slow(Degrees(replica=2, fsdp=4), 1),
+        slow(Degrees(replica=2, context=4), 1),
+        slow(Degrees(replica=2, expert=4), 1),
+        slow(Degrees(fsdp=4, context=2), 1),
+        slow(Degrees(fsdp=4, expert=2), 1),
+        slow(Degrees(context=8, expert=2), 1),
+        slow(Degrees(context=2, expert=3), 1),
+        slow(Degrees(replica=2, fsdp=2, context=2), 1),
+        slow(Degrees(replica=2, fsdp=2, expert=2), 1),
+        slow(Degrees(replica=2, context=4, expert=4), 1),
+        slow(Degrees(fsdp=2, context=2, expert=4), 1),
         (Degrees(replica=2, fsdp=2, context=2, expert=2), 2),
     ],
     ids=str,
@@ -101,7 +101,7 @@ def slow_kda():
 
 @pytest.mark.parametrize(
     ("context", "backend"),
-    [(2, "xla"), (3, "xla"), (4, "pallas_tpu"), (8, "xla"), pytest.param(8, "triton", marks=needs_toolchain)],
+    [slow(2, "xla"), (3, "xla"), slow(4, "pallas_tpu"), slow(8, "xla"), slow(8, "triton", marks=[needs_toolchain])],
 )
 def test_a_kda_layer_across_shards(context, backend):
     layer, expected = slow_kda()
@@ -113,6 +113,7 @@ def test_a_kda_layer_across_shards(context, backend):
     assert_close(*by_head, 1e-4)
 
 
+@pytest.mark.slow
 def test_slow_decay_keeps_its_precision_across_shards():
     rng, shape = np.random.default_rng(0), (1, 65536, 1, 8)
     q, k, v = (rng.normal(size=shape).astype(np.float32) / 8**0.5 for _ in range(3))
@@ -126,7 +127,7 @@ def test_slow_decay_keeps_its_precision_across_shards():
 
 @pytest.mark.parametrize("segment_ids", [EDGES, 0 * EDGES], ids=["packed", "one document"])
 @pytest.mark.parametrize(
-    ("context", "backend"), [(2, "xla"), (3, "xla"), (8, "xla"), pytest.param(4, "triton", marks=needs_toolchain)]
+    ("context", "backend"), [(2, "xla"), slow(3, "xla"), slow(8, "xla"), slow(4, "triton", marks=[needs_toolchain])]
 )
 def test_an_mla_layer_across_more_shards_than_heads(context, backend, segment_ids, monkeypatch):
     monkeypatch.setattr(context_mla, "MAX_BLOCK", 12)  # so that two shards have four blocks each
@@ -135,6 +136,7 @@ def test_an_mla_layer_across_more_shards_than_heads(context, backend, segment_id
     assert_close(actual, layer_results(layer, 1, Compute(), segment_ids), 1e-4)
 
 
+@pytest.mark.slow
 @needs_toolchain
 def test_an_mla_layer_across_shards_with_the_tpu_kernel():
     model = dataclasses.replace(TINY, heads=1, content_key_width=48, shared_key_width=16, value_width=64)

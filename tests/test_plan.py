@@ -9,7 +9,7 @@ import sys
 import jax
 import pytest
 import tiny_run
-from helpers import needs_toolchain, tpu_mesh
+from helpers import needs_toolchain, slow, tpu_mesh
 from tiny_run import TINY
 
 from k3jax.config import PRESETS, Compute, Optimizer
@@ -54,6 +54,7 @@ def pod():
     return planner_for("k3", "h100", 1024)
 
 
+@pytest.mark.slow
 @needs_toolchain
 def test_the_1m_stage_of_k3_compiles_for_1024_h100s_within_72_gib():
     command = [sys.executable, "-m", "k3jax.plan", "--config=1m_stage.py", "--model=k3", "--hardware=h100"]
@@ -69,6 +70,7 @@ def test_the_1m_stage_of_k3_compiles_for_1024_h100s_within_72_gib():
     assert 1 / 1.2 < stage["compiled_bytes_sent"] / sum(stage["bytes_sent_by_link"].values()) < 1.2
 
 
+@pytest.mark.slow
 @needs_toolchain
 @pytest.mark.parametrize("stage", range(4))
 def test_every_stage_of_k3_traces_at_full_size_for_a_tpu_pod(stage):
@@ -99,6 +101,7 @@ def test_the_state_of_k3_changes_mesh_without_being_gathered(pod):
     programs.close()
 
 
+@pytest.mark.slow
 def test_evaluation_and_the_change_of_mesh_are_checked_at_the_start():
     settings = {"stages.short.mesh.fsdp": 8, "stages.long.mesh.replica": 8}
     config = resolve(read_config_file(tiny_run.__file__), PRESETS["nano"], settings)
@@ -113,6 +116,7 @@ def test_evaluation_and_the_change_of_mesh_are_checked_at_the_start():
         check_other_programs(config, choices, programs, GIB)
 
 
+@pytest.mark.slow
 @needs_toolchain
 def test_a_kda_layer_s_memory_is_flat_from_2_to_64_shards():
     layer = jax.eval_shape(lambda: KDA(PRESETS["small"].model, Initializer(jax.random.key(0), 0.02)))
@@ -135,7 +139,7 @@ def test_a_kda_layer_s_memory_is_flat_from_2_to_64_shards():
 
 @pytest.mark.parametrize(
     ("degrees", "remat"),
-    [(Degrees(2, 4), "none"), (Degrees(context=8), "layer"), (Degrees(1, 2, 1, 4), "layer")],
+    [slow(Degrees(2, 4), "none"), slow(Degrees(context=8), "layer"), (Degrees(1, 2, 1, 4), "layer")],
     ids=str,
 )
 def test_the_formula_gives_the_bytes_of_the_compiled_collectives(degrees, remat):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import tiny_run
-from helpers import assert_close
+from helpers import assert_close, slow
 from running import checkpoint, metrics, saved_steps, snapshot, train
 
 import k3jax
@@ -43,6 +43,7 @@ def largest_file(folder):
     return max(folder.glob("**/ocdbt.process_0/d/*"), key=lambda file: file.stat().st_size)
 
 
+@pytest.mark.slow
 def test_going_back_and_skipping_happens_once(home, whole, tmp_path):
     keep, back = "--checkpoint.keep=9", ["--go_back_to=4", "--skip_steps=5"]
     train(home, tmp_path, keep, "--stop_after_steps=10")
@@ -104,7 +105,7 @@ def test_a_run_starts_a_later_stage_from_another_s_weights(home, whole, tmp_path
     assert "21, 14)" in errors
 
 
-@pytest.mark.parametrize("how", ["deleted", "emptied", "cut", "garbage", "flipped"])
+@pytest.mark.parametrize("how", [slow("deleted"), slow("emptied"), "cut", slow("garbage"), "flipped"])
 def test_no_damage_to_any_file_goes_unnoticed(copy, how):
     saved = checkpoint(copy)
     abstract = jax.device_put(saved)
@@ -120,7 +121,7 @@ def test_no_damage_to_any_file_goes_unnoticed(copy, how):
     assert largest_file(copy / "checkpoints/12") in noticed
 
 
-@pytest.mark.parametrize("file", ["data", "commit_success.txt"])
+@pytest.mark.parametrize("file", ["data", slow("commit_success.txt")])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(home, whole, copy, file):
     newest = copy / "checkpoints/12"
     spoil(*((largest_file(newest / "model"), "flipped") if file == "data" else (newest / file, "deleted")))
@@ -130,6 +131,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(home, whole, copy, fil
     assert metrics(copy) == metrics(whole)
 
 
+@pytest.mark.slow
 def test_a_run_without_a_sound_checkpoint_stops_and_writes_nothing(home, copy):
     def refused(message):
         before = snapshot(copy)

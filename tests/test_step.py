@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, needs_toolchain, random_arrays
+from helpers import assert_close, needs_toolchain, random_arrays, slow
 from stepping import Harness, assert_same_step, make_rows
 from tiny_run import TINY
 
@@ -42,10 +42,8 @@ def test_the_loss_is_the_weighted_mean_over_all_targets(plain):
     "options",
     [
         {"micro_batches": 4, "rows": 12},  # with more padding
-        {"kda_backend": "pallas_tpu", "interpret": True, "remat": "offload"},
-        pytest.param(
-            {"kda_backend": "triton", "attention_backend": "triton", "interpret": True}, marks=needs_toolchain
-        ),
+        slow({"kda_backend": "pallas_tpu", "interpret": True, "remat": "offload"}),
+        slow({"kda_backend": "triton", "attention_backend": "triton", "interpret": True}, marks=[needs_toolchain]),
     ],
     ids=str,
 )
@@ -108,6 +106,7 @@ def test_a_zero_head_scores_the_log_of_the_vocabulary(plain):
     assert scores.loss / scores.targets == pytest.approx(math.log(TINY.vocab_size), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_bfloat16_step_keeps_its_state_in_float32_and_the_bias_out_of_the_optimiser(plain):
     gradients, state, metrics = Harness(Degrees(fsdp=2), dtype="bfloat16").step()
     assert metrics["loss"] == pytest.approx(plain.step()[2]["loss"], rel=1e-2)
@@ -119,6 +118,7 @@ def test_a_bfloat16_step_keeps_its_state_in_float32_and_the_bias_out_of_the_opti
     assert "ffn.bias" not in trained
 
 
+@pytest.mark.slow
 def test_weights_and_moments_are_created_sharded_with_the_same_values(plain):
     sharded = Harness(Degrees(fsdp=4)).setup.initialize(seed=3)
     assert_close(sharded, plain.setup.initialize(seed=3), 1e-6)

@@ -69,6 +69,7 @@ def test_twelve_steps_equal_three_times_four_bit_for_bit(home, whole, tmp_path):
     assert [row["lr"] for row in metrics(tmp_path) if "lr" in row] == pytest.approx(rates)
 
 
+@pytest.mark.slow
 def test_a_stage_continues_from_the_one_before_on_another_mesh(home, whole, tmp_path):
     train(home, tmp_path, "--until=short")
     assert metrics(tmp_path) == metrics(whole)[:8]
@@ -139,6 +140,7 @@ def test_a_terminal_gets_a_bar(home, whole, tmp_path):
     assert any(all(part in line for part in ("%|", "loss", "tokens/s", "left")) for line in screen.decode().split("\r"))
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_the_1m_curriculum_from_any_folder(home, tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
