@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 CRASHED = 1  # a restart may help
+# TensorStore's statuses for bytes that arrived and made no sense, or that are missing. The storage itself works.
+DAMAGE_STATUSES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 
 
 class UserError(ValueError):

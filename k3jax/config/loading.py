@@ -14,8 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 import k3jax.config
-from k3jax.config.data import LONG_DOCUMENTS
-from k3jax.config.model import ModelConfig
+from k3jax.config.checks import check_data, check_model, check_stages
 from k3jax.config.presets import PRESETS, Preset
 from k3jax.config.schema import Config
 from k3jax.config.values import FROM_PRESET
@@ -104,7 +103,7 @@ def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
 
 def unflatten(settings: Mapping[str, Any]) -> Config:
     config = _build(settings)
-    _check_model(config.model)
+    check_model(config.model)
     return config
 
 
@@ -128,7 +127,9 @@ def _build(settings: Mapping[str, Any]) -> Config:
             raise UserError(f"{'.'.join(path)} is not set") from None
         problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
         raise UserError(f"{'.'.join(path)} {problem} (got {first['input']!r})") from None
-    _check_consistency(config)
+    flatten(config)  # a flag may have changed a name
+    check_stages(config)
+    check_data(config)
     return config if config.evidence_rows else _without_evidence_rows(config)
 
 
@@ -162,49 +163,6 @@ def _check_names(setting: str, members: Any, kind: type) -> None:
     names = [str(member.name) for member in members]
     if len(set(names)) < len(names) or not all(re.fullmatch(r"[\w-]+", name) for name in names):
         raise UserError(f"the names in {setting} must differ, and hold only letters, digits, - and _ (got {names})")
-
-
-def _check_consistency(config: Config) -> None:
-    flatten(config)  # a flag may have changed a name
-    if not (names := [stage.name for stage in config.stages]):
-        raise UserError("stages must be a tuple of one or more k3jax.config.Stage")
-    for setting, name in {"until": config.until, "start.stage": config.start.stage}.items():
-        if name is not None and name not in names:
-            raise UserError(f"{setting} names no stage (got {name!r}); {suggest(name, names)}")
-    if config.start.stage and not config.start.weights:
-        raise UserError("start.stage leaves out the earlier stages, so it needs --start.weights=RUN")
-    if names.index(config.start.stage or names[0]) > names.index(config.until or names[-1]):
-        raise UserError(f"start.stage ({config.start.stage}) comes after until ({config.until})")
-    _check_data(config)
-
-
-def _check_model(model: ModelConfig) -> None:
-    if model.layers < 2:
-        raise UserError("model.layers should be at least 2: the first has no experts, and the last no KDA")
-    if model.experts_per_token >= model.experts:
-        raise UserError(
-            f"model.experts_per_token ({model.experts_per_token}) should be below model.experts ({model.experts})"
-        )
-
-
-def _check_data(config: Config) -> None:
-    data, names = config.data, [stage.name for stage in config.stages]
-    if data.paths and data.sources:
-        raise UserError("--data and data.sources are both set; add a source with --data.sources.NAME.paths=PATH")
-    for source in data.sources:
-        if not source.paths:
-            raise UserError(f"data.sources.{source.name}.paths is empty")
-        for name in source.stage_weights.keys() - names:
-            raise UserError(f"data.sources.{source.name}.stage_weights names no stage {name}; {suggest(name, names)}")
-    for stage in config.stages:
-        weights = {source.name: source.stage_weights.get(stage.name, source.weight) for source in data.sources}
-        if 0 < len(unset := [name for name, weight in weights.items() if weight is None]) < len(weights):
-            raise UserError(f"in stage {stage.name}, the source {unset[0]} has no weight; give one to all or to none")
-        if set(weights.values()) == {0}:
-            raise UserError(f"in stage {stage.name}, every source has weight 0")
-        if (least := stage.long_documents.min_tokens) not in LONG_DOCUMENTS:
-            lengths = f"a power of two from {LONG_DOCUMENTS[0]} to {LONG_DOCUMENTS[-1]}"
-            raise UserError(f"stages.{stage.name}.long_documents.min_tokens should be {lengths} (got {least})")
 
 
 def _suggest_flag(name: str, settings: list[str]) -> str:

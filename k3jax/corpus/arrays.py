@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from k3jax.errors import UserError
+from k3jax.errors import DAMAGE_STATUSES, UserError
 from k3jax.storage import CONTEXT, Folder, brief
 
 CHUNK_BYTES, CHUNKS_IN_A_FILE, CACHE_BYTES = 2**16, 1024, 2**25
 ROWS_A_MARK = 256
-DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 
 _READING = ts.Context(CONTEXT | {"cache_pool": {"total_bytes_limit": CACHE_BYTES}})
 
@@ -58,7 +57,7 @@ class Array:
             return self._folder.wait(future)
         except OSError as error:
             cause = future.exception() if future.done() else None
-            if not str(cause).startswith(DAMAGE):
+            if not str(cause).startswith(DAMAGE_STATUSES):
                 raise
             raise UserError(
                 f"{self._folder / self._name} is damaged ({brief(cause or error)}); prepare it again"

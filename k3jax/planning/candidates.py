@@ -24,12 +24,12 @@ MAX_UNROLLED_LAYERS = 16  # without rematerialisation, compile time grows with d
 class Wishes:
     """What the user fixed for a stage. None leaves the choice to us."""
 
-    replica: int | None
-    fsdp: int | None
-    context: int | None
-    expert: int | None
-    remat: Remat | None
-    micro_batch_tokens: int | None
+    replica: int | None = None
+    fsdp: int | None = None
+    context: int | None = None
+    expert: int | None = None
+    remat: Remat | None = None
+    micro_batch_tokens: int | None = None
 
     @classmethod
     def of(cls, config: Config, stage: Stage) -> "Wishes":

@@ -55,7 +55,7 @@ class Planner:
 
     def best_pipeline(self, phase: Phase) -> tuple[int, Estimate] | None:
         """The fastest placement that a pipeline axis would allow, and that axis's size."""
-        devices, free, found = self.cluster.devices, Wishes(*[None] * 6), []
+        devices, free, found = self.cluster.devices, Wishes(), []
         for depth in (n for n in range(2, min(devices, self.config.model.layers // 2) + 1) if devices % n == 0):
             part = dataclasses.replace(self.cluster, devices=devices // depth, slices=1)
             estimates = (self.estimate.with_pipeline(p, depth) for p in placements(self.config, phase, free, part))
@@ -72,7 +72,7 @@ class Planner:
             ranked = self._ranked(phase, wishes, cluster)
             return next((e.placement for e in ranked if e.bytes * error <= cluster.memory), None)
 
-        fixed, free = list(wishes.fixed()), Wishes(*[None] * 6)
+        fixed, free = list(wishes.fixed()), Wishes()
         for names in [*([name] for name in fixed), *([fixed] if len(fixed) > 1 else [])]:
             if found := fastest(dataclasses.replace(wishes, **dict.fromkeys(names)), self.cluster):
                 values = found.degrees._asdict() | {"remat": found.remat, "micro_batch_tokens": found.tokens}

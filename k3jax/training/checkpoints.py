@@ -13,19 +13,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from orbax.checkpoint import v1 as ocp
 
-from k3jax.errors import StorageError, UserError, warn
+from k3jax.errors import DAMAGE_STATUSES, StorageError, UserError, warn
 from k3jax.model.blueprint import Arrays, check_shapes
 from k3jax.parallel.hosts import is_leader, on_all_hosts, on_leader
 from k3jax.storage import Folder, brief
+from k3jax.training.abandoned_reads import silence_abandoned_reads
 from k3jax.training.state import TrainState
 from k3jax.training.workdir import CHECKPOINTS, COMMIT_FILE, check_format
 
 Items = dict[str, dict[str, Any]]  # arrays, or their shapes and shardings, by item and name
 Loaded = TypeVar("Loaded")
 
-# TensorStore's statuses for bytes that arrived and made no sense, or that the checkpoint lacks.
-DAMAGE_STATUS = re.compile(r"DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|INVALID_ARGUMENT|FAILED_PRECONDITION")
-ANY_STATUS = re.compile(r"[A-Z_]{7,}(?=:)")
+ANY_STATUS = re.compile(r"[A-Z_]{7,}(?=:)")  # of TensorStore
 CLIENTS = ("gcsfs", "aiohttp", "google")  # the packages whose own errors are the network's
 ONE_HOST_S_FILE = re.compile(r"/ocdbt\.process_\d+/")
 
@@ -159,7 +158,7 @@ def _check_metadata(workdir: Folder, folder: str, abstract: Items) -> Items:
     """Returns the checksums, after checking the format and the shapes."""
     path, checksums = workdir / folder, read_checksums(workdir, folder)
     stored: Items = {}
-    with contextlib.suppress(Exception), _context(alone=True):  # reading the arrays will tell what is wrong
+    with contextlib.suppress(Exception), _reading():  # reading the arrays will tell what is wrong
         stored = ocp.checkpointables_metadata(path).metadata
     for item in filter(stored.get, abstract):
         check_shapes(_shapes(stored[item]), _shapes(abstract[item]), f"the checkpoint {path}")
@@ -173,7 +172,7 @@ def _read_arrays(workdir: Folder, folder: str, abstract: Items) -> Items:
     """
     for _ in range(2):
         try:
-            with _context(alone=True):
+            with _reading():
                 return ocp.load_checkpointables(workdir / folder, abstract)
         except Exception as error:
             causes = list(_causes(error))
@@ -183,20 +182,25 @@ def _read_arrays(workdir: Folder, folder: str, abstract: Items) -> Items:
     raise DamagedError(f"{workdir / folder} is damaged ({brief(causes[-1])})")
 
 
-def _context(alone: bool = False) -> ocp.Context:
+def _context() -> ocp.Context:
     context = ocp.Context()
     context.array.saving.array_metadata_store = None  # a file for each host, all of which each host would read
     context.array.saving.use_compression = False  # see `slices`; it would spare under a tenth of the bytes
     context.pytree.loading.partial_load = True  # `_check_metadata` finds any extra array
-    if alone:  # a host that failed would miss Orbax's barrier
-        context.multiprocessing.active_processes = {jax.process_index()}
+    return context
+
+
+def _reading() -> ocp.Context:
+    silence_abandoned_reads()
+    context = _context()
+    context.multiprocessing.active_processes = {jax.process_index()}  # a host that failed would miss Orbax's barrier
     return context
 
 
 def is_outage(error: BaseException) -> bool:
     """Of the storage, the network or the memory."""
     if status := ANY_STATUS.match(str(error)):
-        return "http_response_code" in str(error) or not DAMAGE_STATUS.fullmatch(status[0])
+        return "http_response_code" in str(error) or status[0] not in DAMAGE_STATUSES
     if type(error).__module__.startswith(CLIENTS):
         return True
     return isinstance(error, OSError | RuntimeError | MemoryError) and not isinstance(error, FileNotFoundError)
