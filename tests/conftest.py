@@ -16,7 +16,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="k3jax-tests-")
 atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
-pytest.register_assert_rewrite("running", "soak")
+pytest.register_assert_rewrite("releases", "running", "soak")
 
 
 @pytest.fixture(scope="session")
@@ -36,6 +36,13 @@ def whole(home):
 
     (home / "output.txt").write_text(train(home, home / "whole").stdout)
     return home / "whole"
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """So that tiny tensors are read in several, as large ones are."""
+    monkeypatch.setattr("k3jax.hf.reading.BAND_VALUES", 1500)
+    monkeypatch.setattr("k3jax.training.slices.PIECE_BYTES", 2500)
 
 
 @pytest.fixture

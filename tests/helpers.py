@@ -1,3 +1,4 @@
+import socket
 import sys
 
 import jax
@@ -18,6 +19,12 @@ CHUNKED = ["xla", "pallas_tpu", TRITON]
 def slow(*values, marks=()):
     """One case of a test, which `make test` leaves to `make test-slow`."""
     return pytest.param(*values, marks=[pytest.mark.slow, *marks])
+
+
+def two_hosts():
+    """The variables that both need to meet. Each adds its K3JAX_HOST."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return {"K3JAX_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}", "K3JAX_HOSTS": "2"}
 
 
 def relative_error(actual, expected):

@@ -6,9 +6,8 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import portpicker
 import pytest
-from helpers import needs_toolchain
+from helpers import needs_toolchain, two_hosts
 from tiny_run import TINY
 
 from k3jax.config import Compute
@@ -56,7 +55,7 @@ def test_all_hosts_drop_a_kernel_that_fails_on_one():
         "from k3jax.parallel.hosts import join_hosts; join_hosts(); from test_check import *;"
         "print('chose', choose_checked(trial('wrong_on_host_1', 'right'), None, False, print))"
     )
-    shared = {"K3JAX_COORDINATOR": f"127.0.0.1:{portpicker.pick_unused_port()}", "K3JAX_HOSTS": "2"}
+    shared = two_hosts()
     options = {"cwd": os.path.dirname(__file__), "stdout": subprocess.PIPE, "text": True}
     hosts = [
         subprocess.Popen([sys.executable, "-c", program], env=os.environ | shared | {"K3JAX_HOST": host}, **options)

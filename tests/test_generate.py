@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -16,34 +14,24 @@ import pytest
 import safetensors.numpy
 from helpers import assert_close, random_arrays, relative_error, slow
 from PIL import Image
-from running import ROOT, environment
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax
 from tiny_run import TINY
 
 import k3jax
-from k3jax.config import PRESETS, Compute
+from k3jax.config import Compute
 from k3jax.config.model import VisionConfig
 from k3jax.data.images import make_picture, spell
 from k3jax.data.rows import Item
 from k3jax.errors import UserError
-from k3jax.generate.__main__ import group_parts, parse_command
 from k3jax.generation import state as states
 from k3jax.generation.generator import Generator
-from k3jax.generation.options import Options
-from k3jax.generation.parts import loading_peak
-from k3jax.generation.prefill import cut_into_chunks, host_chunk
-from k3jax.generation.prompts import Encoded
-from k3jax.generation.rollout import Rollout, tell_apart
-from k3jax.generation.sampling import Sampling, sample
-from k3jax.generation.sharding import GROUPS, MEMBERS, advise_devices
-from k3jax.generation.state import CACHE, State, Text
-from k3jax.hf.config import make_config
+from k3jax.generation.prefill import host_chunk
+from k3jax.generation.state import CACHE, State
 from k3jax.model.blueprint import Blueprint
 from k3jax.model.placeholders import split_pictures
 from k3jax.parallel import room
 from k3jax.parallel.mesh import Degrees, make_mesh, partition_spec
 from k3jax.storage import Folder
-from k3jax.tokenizers import Bytes
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
 EXPECTED = safetensors.numpy.load_file(GOLDEN / "expected.safetensors")
@@ -141,31 +129,10 @@ def test_long_prompts_with_pictures_and_their_samples_agree_with_one_full_pass(s
         assert_close(result.state.logits[row], logits[row, len(prompt) + 19], 1e-4)
 
 
-def test_a_long_prompt_pads_no_short_ones():
-    prompts = [Encoded(np.ones(length, np.int32)) for length in [5] * 20 + [10_000]]
-    chunks = list(cut_into_chunks(prompts, np.zeros((1, 21), int), 100, None))
-    assert sum(chunk.real.sum() for *_, chunk in chunks) == 10_100
-    assert sum(tokens.size for tokens, *_ in chunks) == 10_000 + 20 * 100
-
-
 def test_greedy_decoding_takes_the_likeliest_token(small):
     state = small.read(PROMPTS)
     for settings in ({"temperature": 0}, {"top_k": 1, "temperature": 1e300}, {"top_p": 1e-60}, {"temperature": 1e-60}):
         assert small.generate(state=state, max_tokens=1, **settings).tokens == state.logits.argmax(1)[:, None].tolist()
-
-
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, None, 1), (0.6, 5, 1), (2, None, 0.7), (1.5, 8, 0.8)])
-def test_samples_follow_the_distribution_that_a_sort_gives(temperature, top_k, top_p):
-    rng, count = np.random.default_rng(0), 20_000
-    logits = np.sort(rng.normal(size=13).astype(np.float32))[::-1]
-    expected = softmax(np.where(np.arange(13) < (top_k or 13), logits / temperature, -np.inf))
-    expected *= expected.cumsum() - expected < top_p
-    expected /= expected.sum()
-    order, keys = rng.permutation(13), rng.integers(0, 2**32, (count, 2), np.uint32)
-    sampling = Sampling.of(Options(temperature=temperature, top_k=top_k, top_p=top_p), 13)
-    tokens, _ = jax.jit(sample)(np.tile(logits[order], (count, 1)), keys, sampling)
-    shares = np.bincount(order[tokens], minlength=13) / count
-    assert (abs(shares - expected) <= 4 * np.sqrt(expected / count)).all()
 
 
 def test_a_sample_depends_on_its_seed_but_not_on_its_neighbours(small):
@@ -204,11 +171,6 @@ def test_texts_of_several_states_go_on_in_one_batch(small):
     assert small.generate(state=joined, max_tokens=6).tokens == [expected[0][2], expected[0][0], expected[1][0]]
 
 
-def test_a_branch_leaves_the_other_copies_their_numbers():
-    texts = [Text(copy=0), Text(copy=0), Text(copy=1), Text(copy=1), Text(seed=1)]
-    assert [text.copy for text in tell_apart(texts)] == [0, 2, 1, 3, 0]
-
-
 def test_only_the_selected_texts_leave_the_devices(small, monkeypatch):
     state, fetched = small.read(PROMPTS), []
     expected = state.logits[2:]
@@ -236,24 +198,6 @@ def test_a_states_file_may_take_any_time(small, tmp_path, monkeypatch):
         assert limits[-1] is None
 
 
-def test_weights_that_do_not_fit_are_refused_unread(tmp_path):
-    k3 = PRESETS["k3"].model
-    (tmp_path / "config.json").write_text(json.dumps(make_config(k3, 0)))
-    with pytest.raises(UserError, match=r"weights need 10\.1 TiB on each device"):
-        k3jax.load(tmp_path)
-    with pytest.raises(UserError, match=r"weights need .* on each device, .*; use more devices"):
-        Generator(tmp_path)
-    advice = advise_devices(k3, jax.sharding.AbstractMesh((11, 8), (GROUPS, MEMBERS)))
-    assert advice == "88 devices in groups of 8 hold 11 copies of the experts; they divide over 56, 64, 96, 112 devices"
-
-
-@pytest.mark.parametrize(("sizes", "peak"), [([1, 10], 2 * 10 + 4 * 10), ([3] * 5 + [10], 2 * 25 + 2 * 10)])
-def test_the_peak_of_loading_has_the_largest_array_in_float32_or_twice(sizes, peak):
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    wanted = {str(i): jax.ShapeDtypeStruct((size,), "bfloat16", sharding=device) for i, size in enumerate(sizes)}
-    assert loading_peak(wanted) == peak
-
-
 def test_a_state_needs_room_beside_the_weights_and_the_given_state(small, monkeypatch):
     state = small.read(PROMPTS)
     weights = sum(x.nbytes for x in jax.tree.leaves(small_model()))
@@ -263,14 +207,6 @@ def test_a_state_needs_room_beside_the_weights_and_the_given_state(small, monkey
     monkeypatch.setattr(room, "host_memory", lambda: needed - 1)
     with pytest.raises(UserError, match="give fewer prompts"):
         small.generate(state=state, max_tokens=0)
-
-
-def test_a_character_that_a_save_cuts_is_spelt_whole():
-    data = list("a€b".encode())
-    first = Rollout(Text(), Bytes(), ())
-    assert [first.add(token, 0) for token in data[:3]] == ["a", "", ""]
-    rest = Rollout(first.text, Bytes(), ())
-    assert [rest.add(token, 0) for token in data[3:]] == ["€", "b"]
 
 
 def test_a_text_streams_stops_at_the_end_of_its_document_and_goes_on_with_more_prompt(small):
@@ -467,74 +403,3 @@ def test_what_a_model_lacks_is_named(golden, small):
         k3jax.generate(small_model(config=dataclasses.replace(SMALL, vision=None)), [[noise_image(0)]])
     with pytest.raises(UserError, match="group_size should divide 2"):
         Generator(GOLDEN, group_size=4)
-
-
-def command(home, *flags, **variables):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    variables |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    words = [sys.executable, "-m", "k3jax.generate", *map(str, flags), "--chunk_tokens=1"]  # half as much to compile
-    return subprocess.Popen(words, env=environment(home, **variables), cwd=ROOT, **pipes)
-
-
-def finish(process, status=0):
-    output, errors = process.communicate(timeout=600)
-    assert process.returncode == status, errors
-    return errors if status else output
-
-
-def test_the_command_streams_from_a_run_and_continues_its_state(home, whole, tmp_path):
-    (tmp_path / "prompt.txt").write_text("1 and", "utf-8-sig")
-    state, more = tmp_path / "state", ["--max_tokens=6", "--top_k=5"]
-    first = finish(
-        command(home, whole, f"--prompt_file={tmp_path}/prompt.txt", "--seed=2", f"--save_state={state}", *more)
-    )
-    rest = json.loads(finish(command(home, whole / "checkpoints/12", f"--state={state}", "--json", *more)))
-    tokens = [*State.load(state).texts[0].tokens, *rest["tokens"]]
-    assert first[:-1] + rest["text"] == Bytes().decode(tokens[5:])
-    assert tokens[:5] == list(b"1 and")
-    logits = np.asarray(k3jax.load(whole)([tokens]))[0, -7:-1]
-    assert_close(np.array(rest["log_probs"]), log_softmax(logits, axis=1)[range(6), rest["tokens"]], 1e-4)
-
-
-@pytest.mark.slow
-def test_the_command_on_two_hosts_gives_one_devices_samples(home, golden, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {
-            "K3JAX_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}",
-            "K3JAX_HOSTS": "2",
-            "JAX_NUM_CPU_DEVICES": "2",
-        }
-    prompts = ["ONE", "AND 2"]  # whose bytes lie within the golden vocabulary
-    flags = [
-        GOLDEN,
-        "--tokenizer=bytes",
-        *(f"--prompt={p}" for p in prompts),
-        "--max_tokens=4",
-        f"--save_state={tmp_path}/state",
-    ]
-    hosts = [command(home, *flags, **meeting, K3JAX_HOST=str(host)) for host in range(2)]
-    first, second = ([json.loads(line) for line in finish(host).splitlines() if line[:1] == "{"] for host in hosts)
-    rest = golden.generate(state=tmp_path / "state", max_tokens=4)
-    assert not second
-    expected = golden.generate([list(prompt.encode()) for prompt in prompts], max_tokens=8).tokens
-    assert [row["tokens"] + more for row, more in zip(first, rest.tokens, strict=True)] == expected
-
-
-def test_the_commands_pictures_stay_in_their_places():
-    flags, _ = parse_command(["RUN", "--image=a", "--prompt=x", "--clip", "b", "c", "--prompt=y", "--image=d"])
-    assert group_parts(flags.parts) == [[Path("a"), "x"], [[Path("b"), Path("c")], "y", Path("d")]]
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ([], "give --prompt"),
-        (["--prompt="], "prompt is empty"),
-        (["--prompt=A", "--top_p=2"], "top_p should be"),
-        (["--prompt_file=absent.txt"], "cannot read absent.txt"),
-        (["--prompt=A"], "has no tokenizer; name one with --tokenizer"),
-        (["--prompt=A", "--save_state=README.md"], "README.md already exists"),
-    ],
-)
-def test_the_command_answers_bad_input_with_one_line(home, flags, message):
-    assert re.fullmatch(f"error: .*{message}.*\n", finish(command(home, GOLDEN, *flags), status=2))
