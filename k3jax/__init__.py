@@ -11,7 +11,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from k3jax.generate import generate  # in place of its package, which `python -m` still finds
+# In place of their packages, which `python -m` still finds.
+from k3jax.evaluate import evaluate
+from k3jax.generate import generate
 
 if TYPE_CHECKING:
     from jax import Array
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
     from k3jax.model.decoder import Model
 
-__all__ = ["generate", "load", "logits"]
+__all__ = ["evaluate", "generate", "load", "logits"]
 
 
 def load(directory: str | Path, dtype: str = "float32") -> Model:

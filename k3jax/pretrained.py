@@ -45,9 +45,14 @@ def stored_blueprint(source: WeightSource) -> Blueprint:
 
 def read_weights(source: WeightSource, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
     """Any of the source's variables, in any sharding and type. All hosts call it, and each reads its own part."""
+    return read_step(source, abstract)[1]
+
+
+def read_step(source: WeightSource, abstract: Mapping[str, jax.ShapeDtypeStruct]) -> tuple[int | None, Arrays]:
+    """The same, with the step of the checkpoint that served."""
     stored = stored_blueprint(source)
     if not source.run:
-        return import_arrays(on_all_hosts(lambda: Release(source.folder, stored)), abstract)
+        return None, import_arrays(on_all_hosts(lambda: Release(source.folder, stored)), abstract)
     from k3jax.training.checkpoints import load_weights  # Orbax is slow to import
 
     return load_weights(Folder(source.folder), source.steps, stored.variables, abstract)

@@ -61,7 +61,7 @@ def _find_row(pipeline: "Pipeline", phase: Phase, flags: argparse.Namespace) -> 
     if flags.evaluation:
         turns = range(flags.row, flags.row + len(course.tasks))
         number = next(number for number in turns if task in (None, course.evaluation_task(number)))
-        return number, course.evaluation_sample(pipeline.held_out_row(number, stage.seq_len), number)
+        return number, course.held_out_sample(pipeline.held_out, number, stage.seq_len)
     for number in range(flags.row, rows if task is None or stage.evidence.share else 0):
         if task in (None, course.training_task(number)) and (text := pipeline.background(phase, number)):
             return number, course.training_sample(text, number)

@@ -69,7 +69,10 @@ class Harness:
         return jax.device_get(self._step(*self.inputs(rows, **changed)))
 
     def evaluate(self, rows=None, **changed):
-        return self._evaluate(*self.inputs(rows, **changed))
+        """The weighted mean loss, and the layers' activity."""
+        state, batch = self.inputs(rows, **changed)
+        scores, activity = jax.device_get(self._evaluate(state.arrays, batch))
+        return np.average(scores.losses, weights=batch.weights), activity
 
 
 def assert_same_step(harness, plain, rows=None, **changed):

@@ -1,5 +1,6 @@
 """The command that shows a row, and a run with a user's task and with pictures."""
 
+import dataclasses
 import re
 import subprocess
 import sys
@@ -12,16 +13,17 @@ from running import ROOT, environment, launch, metrics, train
 from solver import read_figure
 
 import k3jax
-from k3jax.config import PRESETS
+from k3jax.config import PRESETS, Evaluation
 from k3jax.config.loading import read_config_file, resolve
 from k3jax.config.timeline import Timeline
 from k3jax.data.layout import BatchLayout
 from k3jax.data.patches import Capacity
 from k3jax.errors import UserError
+from k3jax.evaluation.scorer import Scorer, Scores
+from k3jax.model.probes import Activity
 from k3jax.show import show
-from k3jax.training.evaluation import evaluate_stage
+from k3jax.training.evaluation import as_metrics, evaluate_stage
 from k3jax.training.fitting import load_data
-from k3jax.training.step import Scores
 from k3jax.training.trainer import Trainer
 
 DOCUMENTED = re.search(r"```python\n(.*?)```", (ROOT / "docs/curriculum.md").read_text(), re.DOTALL)[1]
@@ -143,27 +145,30 @@ def test_help_does_not_wait_for_jax():
     assert "jaxlib" not in result.stderr
 
 
-def test_evaluation_scores_each_task_and_then_the_same_rows_blanked(monkeypatch):
+def test_evaluation_scores_each_task_and_then_the_same_rows_blanked():
     config, pipeline, _ = small_run()
-    seen, built, held_out_row = [], [], pipeline.held_out_row
-    monkeypatch.setattr(pipeline, "held_out_row", lambda row, length: built.append(row) or held_out_row(row, length))
+    timeline, seen = Timeline(config), []
 
-    def right_if_it_sees_a_picture(batches):
-        seen.append(batches := list(batches))
-        targets = sum(batch.weights.sum() for batch in batches)
-        return Scores(2 * targets, targets * all(batch.patches.pixels.any() for batch in batches), targets)
+    def right_if_it_sees_a_picture(batch):
+        seen.append(batch)
+        right = np.full(batch.targets.shape, batch.patches.pixels.any())
+        layers, kda_layers = config.model.layers, config.model.layers - len(config.model.mla_layers)
+        activity = Activity(1, np.ones((layers - 1, 2)), -np.ones((kda_layers, 2, 3)), None)
+        return Scores(np.full(right.shape, 2.0), right), activity
 
     layout = BatchLayout(128, micro_batches=1, rows_per_group=2, groups=1, patches=Capacity(40, 4))
-    scores = evaluate_stage(pipeline, config.stages[0], 14, layout, right_if_it_sees_a_picture)
+    config = dataclasses.replace(config, evaluation=Evaluation(questions=14))
+    job = SimpleNamespace(config=config, pipeline=pipeline, timeline=timeline)
+    scores = as_metrics(evaluate_stage(job, timeline.phases[0], Scorer(layout, right_if_it_sees_a_picture)))
     chances = scores.pop("evidence_chance/total"), (1 / 5 + 1 / 4 + 1 / 3) / 3
     assert scores == pytest.approx(
-        {"val_loss": 2, "evidence_accuracy": 9 / 17, "evidence_chance": np.dot(chances, [8, 9]) / 17}
+        {"val_loss": 2, "val_bits_per_byte": 2 / np.log(2)}
+        | {"evidence_accuracy": 9 / 17, "evidence_chance": np.dot(chances, [8, 9]) / 17}
         | {"evidence_questions": 17, "evidence_questions/total": 8, "evidence_questions/picture_recall": 9}
         | {"evidence_accuracy/total": 0, "evidence_accuracy/picture_recall": 1, "evidence_blanked/picture_recall": 0}
         | {"evidence_chance/picture_recall": chances[1]}
     )
-    assert built == [0, 2, 4, 6, 1, 3, 5, 1, 3, 5]
-    for whole, blanked in zip(*seen[-2:], strict=True):
+    for whole, blanked in zip(seen[-4:-2], seen[-2:], strict=True):
         assert (whole.tokens == blanked.tokens).all()
         assert (whole.patches.positions == blanked.patches.positions).all()
         assert not blanked.patches.pixels.any()

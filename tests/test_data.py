@@ -39,8 +39,12 @@ def tokens_of(pipeline, phases):
     return np.concatenate([batch.tokens.ravel() for phase in phases for batch in batches(pipeline, phase)])
 
 
+def scored_rows(pipeline, stage):
+    return [pipeline.scored.row(number, stage.seq_len) for number in range(pipeline.scored.rows(stage.seq_len))]
+
+
 def held_out_counts(pipeline, stage):
-    rows = pipeline.held_out_text(stage, BatchLayout(stage.seq_len, 1, 7, 1))
+    rows = scored_rows(pipeline, stage)
     return collections.Counter(np.concatenate([batch.tokens[batch.segment_ids != PADDING] for batch in rows]).tolist())
 
 
@@ -89,7 +93,7 @@ def test_every_stage_is_scored_on_the_same_text(file):
     pipeline, phases = load(file(random_texts(200)))
     scored = []
     for phase in phases:
-        held_out = list(pipeline.held_out_text(phase.stage, BatchLayout(phase.stage.seq_len, 1, 5, 1)))
+        held_out = scored_rows(pipeline, phase.stage)
         scored.append(np.concatenate([batch.targets[batch.weights > 0] for batch in held_out]))
     np.testing.assert_array_equal(*scored)
     expected = texts_of(pipeline.sources["data"][0], slice(1))

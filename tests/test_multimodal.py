@@ -101,8 +101,7 @@ def test_the_losses_and_gradients_are_those_of_a_plain_model(plain):
     assert_close({name: metrics[name] for name in losses}, losses, 1e-5)
     assert_close(gradients.weights, {name: expected[name] for name in gradients.weights}, 1e-4)
     assert all(x.any() for name, x in gradients.weights.items() if name.startswith(("vision.", "mtp.")))
-    scores = plain.evaluate(ROWS)
-    assert_close(scores.loss / scores.targets, losses["loss"], 1e-5)
+    assert_close(plain.evaluate(ROWS)[0], losses["loss"], 1e-5)
 
 
 @pytest.mark.slow

@@ -34,8 +34,7 @@ def test_the_loss_is_the_weighted_mean_over_all_targets(plain):
     assert_close(
         (metrics["loss"], actual.weights), (expected, {name: gradients[name] for name in actual.weights}), 1e-4
     )
-    scores = plain.evaluate()
-    assert_close(scores.loss / scores.targets, expected, 1e-5)
+    assert_close(plain.evaluate()[0], expected, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -101,9 +100,8 @@ def test_a_step_that_is_not_finite_changes_nothing(plain, poison):
 
 def test_a_zero_head_scores_the_log_of_the_vocabulary(plain):
     head = np.zeros((TINY.width, TINY.vocab_size), np.float32)
-    scores = plain.evaluate(head=head)
     assert plain.step(head=head)[2]["loss"] == pytest.approx(math.log(TINY.vocab_size), rel=1e-6)
-    assert scores.loss / scores.targets == pytest.approx(math.log(TINY.vocab_size), rel=1e-6)
+    assert plain.evaluate(head=head)[0] == pytest.approx(math.log(TINY.vocab_size), rel=1e-6)
 
 
 @pytest.mark.slow

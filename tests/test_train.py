@@ -91,7 +91,8 @@ def test_a_loaded_model_scores_what_the_live_one_did(home, whole):
     assert abs(model.stacks[1].ffn.bias[...]).max() > 0.01
     job = prepare_job(parse_command(flags(home, whole))[0])
     phase = job.timeline.phases[-1]
-    (batch,) = job.pipeline.held_out_text(phase.stage, BatchLayout(phase.stage.seq_len, 1, phase.rows, 1))
+    sample, length = job.pipeline.scored, phase.stage.seq_len
+    batch = BatchLayout(length, 1, phase.rows, 1).gather(lambda n: sample.row(n, length), range(sample.rows(length)))
     tokens, targets, weights, segment_ids = (field[0] for field in batch[:4])
     losses = -np.take_along_axis(jax.nn.log_softmax(model(tokens, segment_ids)), targets[..., None], -1)[..., 0]
     assert np.average(losses, weights=weights) == pytest.approx(metrics(whole)[-1]["val_loss"], rel=1e-5)

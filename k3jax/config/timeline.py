@@ -53,6 +53,10 @@ class Timeline:
         """The one that made the state after step `done`, or else the run's first."""
         return next(phase for phase in self.phases if phase.last_step >= max(done, self.start + 1))
 
+    def lengths_until(self, done: int) -> set[int]:
+        """Of the rows that made the state after step `done`."""
+        return {phase.stage.seq_len for phase in self.between(self.start, done)}
+
     def between(self, done: int, last_step: int) -> dict[Phase, range]:
         """The steps after `done`, up to and including `last_step`, of each phase that has any."""
         spans = {p: range(max(done, p.steps_before) + 1, min(last_step, p.last_step) + 1) for p in self.phases}

@@ -28,15 +28,19 @@ class BatchLayout:
     def capacity(self) -> int:
         return self.micro_batches * self.rows_per_group * self.groups
 
-    def gather(self, make_row: Callable[[int], Row], rows: range) -> Batch:
-        """This host's part of a batch of the numbered `rows`, as [micro-batches, own groups, tokens]."""
-        places = [
+    @property
+    def own_places(self) -> list[int]:
+        """Which rows of a batch this host holds, in the order in which it holds them."""
+        return [
             (micro_batch * self.groups + group) * self.rows_per_group + row
             for micro_batch in range(self.micro_batches)
             for group in self.own_groups or range(self.groups)
             for row in range(self.rows_per_group)
         ]
-        made = [make_row(rows[place]) if place < len(rows) else empty_row(self.seq_len) for place in places]
+
+    def gather(self, make_row: Callable[[int], Row], rows: range) -> Batch:
+        """This host's part of a batch of the numbered `rows`, as [micro-batches, own groups, tokens]."""
+        made = [make_row(rows[place]) if place < len(rows) else empty_row(self.seq_len) for place in self.own_places]
         shape = self.micro_batches, -1, self.rows_per_group * self.seq_len
         return jax.tree.map(lambda field: field.reshape(shape), join(made))._replace(patches=self._pack(made))
 

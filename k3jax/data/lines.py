@@ -43,6 +43,9 @@ class Line:
             yield Extent(self.corpora[corpus], part, start + shift, end + shift)
             start, index = end, index + 1
 
+    def read(self, start: int, stop: int) -> Int[np.ndarray, " T"]:
+        return np.concatenate([corpus.tokens(*place) for corpus, *place in self.cut(start, stop)])
+
 
 class Span(NamedTuple):
     line: Line
@@ -56,7 +59,7 @@ def pack(spans: Sequence[Span], length: int, tokenizer: Tokenizer) -> Row:
     items: list[Item] = []
     for line, start, stop in spans:
         end = at + stop - start
-        tokens = np.concatenate([corpus.tokens(*place) for corpus, *place in line.cut(start, stop + 1)])
+        tokens = line.read(start, stop + 1)
         row.tokens[at:end], last_target = tokens[: end - at], at + len(tokens) - 1
         ends = np.flatnonzero(row.tokens[at:end] == tokenizer.end_of_document)
         sizes = np.diff(np.concatenate([[0], ends + 1, [end - at]]))

@@ -1,6 +1,5 @@
-"""The Grain datasets of a run: training batches by step, and held-out batches by stage."""
+"""The Grain datasets of a run: training batches by step, and its held-out text."""
 
-import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,15 +11,15 @@ from k3jax.config import Config, Stage
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.corpus.parts import Corpus
 from k3jax.data.batch import Batch
+from k3jax.data.held_out import HeldOut
 from k3jax.data.layout import BatchLayout
-from k3jax.data.lines import Line, Span, pack
-from k3jax.data.mixture import Dealer, shelf_weights, shelve, source_weights
+from k3jax.data.lines import Span, pack
+from k3jax.data.mixture import Dealer, shelf_weights, shelve
 from k3jax.data.order import Order
 from k3jax.data.rows import Row
 from k3jax.evidence.course import Course
 from k3jax.tokenizers import Tokenizer
 
-BACKGROUND_TOKENS = 2**26  # of the held-out text, for questions to be set in
 BATCHES_AHEAD, THREADS_FOR_WAITING = 4, 16
 
 
@@ -35,6 +34,8 @@ class Pipeline:
         self.courses = dict(zip(config.stages, courses, strict=True))
         self.texts = {name: shelve(name, sources[name], config.stages) for name in sorted(sources)}
         self.shelves = [shelf for text in self.texts.values() for shelf in text.shelves]
+        self.held_out = HeldOut(config, self.texts, tokenizer)
+        self.scored = self.held_out.windows(config.evaluation.text_tokens)  # the same at every stage
         self._dealers = {phase: Dealer(shelf_weights(config.data, self.texts, phase.stage)) for phase in phases}
         self._starts, self._orders = [], []
         for number, shelf in enumerate(self.shelves):
@@ -76,22 +77,9 @@ class Pipeline:
             sum(self._dealers[phase].count(shelf, count) for count in (evidence, rows - evidence)) * phase.stage.seq_len
         )
 
-    def held_out_text(self, stage: Stage, layout: BatchLayout) -> Iterable[Batch]:
-        """The same tokens at every stage, each once, so the last row may be padded."""
-        sample, length = self._scored, stage.seq_len
-
-        def make_row(row: int) -> Row:
-            return pack(sample.spans(row * length, min((row + 1) * length, sample.tokens)), length, self.tokenizer)
-
-        return batches(make_row, range(-(-sample.tokens // length)), layout.capacity, layout)
-
-    def held_out_row(self, row: int, length: int) -> Row:
-        """Full of held-out text, which repeats if it must."""
-        return pack(self._backgrounds.spans(row * length, (row + 1) * length), length, self.tokenizer)
-
     def evaluation_tokens(self, stage: Stage) -> int:
         questions = self.courses[stage].evaluation_rows(self._config.evaluation.questions)
-        return (-(-self._scored.tokens // stage.seq_len) + questions) * stage.seq_len
+        return (self.scored.rows(stage.seq_len) + questions) * stage.seq_len
 
     def _text_row(self, phase: Phase, row: int, is_evidence: bool) -> Row:
         # The two kinds of row are dealt apart, or their periods could fall in step.
@@ -99,42 +87,6 @@ class Pipeline:
         shelf = self._dealers[phase].shelf_of(evidence if is_evidence else row - evidence)
         spans = self._orders[shelf].read(self._starts[shelf][phase] + self.tokens_drawn(shelf, phase, row), length)
         return pack([Span(self.shelves[shelf].line, *span) for span in spans], length, self.tokenizer)
-
-    @functools.cached_property
-    def _scored(self) -> "_Sample":
-        return self._sample(self._config.evaluation.text_tokens)
-
-    @functools.cached_property
-    def _backgrounds(self) -> "_Sample":
-        return self._sample(BACKGROUND_TOKENS)
-
-    def _sample(self, tokens: int) -> "_Sample":
-        """Each source has its share of the whole run, as far as its held-out text goes."""
-        stages, quotas = self._config.stages, []
-        weights = [source_weights(self._config.data, self.texts, stage) for stage in stages]
-        for name, text in self.texts.items():
-            share = sum(stage.share * weight[name] for stage, weight in zip(stages, weights, strict=True))
-            wanted = tokens * (share / sum(stage.share for stage in stages))
-            held = sum(line.tokens for line in text.held_out)
-            quotas += [(line, min(line.tokens, round(wanted * (line.tokens / held)))) for line in text.held_out]
-        return _Sample([quota for quota in quotas if quota[1]])
-
-
-class _Sample:
-    """The first tokens of some lines, over and over. Lines are in the order of hashes, so these are a fair sample."""
-
-    def __init__(self, quotas: Sequence[tuple[Line, int]]) -> None:
-        self._lines, self._starts = [line for line, _ in quotas], [0, *itertools.accumulate(n for _, n in quotas)]
-        self.tokens = self._starts[-1]
-
-    def spans(self, start: int, stop: int) -> list[Span]:
-        spans = []
-        while start < stop:
-            index = bisect.bisect_right(self._starts, at := start % self.tokens) - 1
-            first, count = at - self._starts[index], min(stop - start, self._starts[index + 1] - at)
-            spans.append(Span(self._lines[index], first, first + count))
-            start += count
-        return spans
 
 
 def batches(

@@ -3,6 +3,7 @@
 import numpy as np
 
 from k3jax.config import Stage
+from k3jax.data.held_out import HeldOut
 from k3jax.data.rows import Row
 from k3jax.errors import UserError
 from k3jax.evidence.draw import Symbols, check_range
@@ -51,11 +52,19 @@ class Course:
         return self.tasks[number % len(self.tasks)]
 
     def evaluation_sample(self, text: Row, number: int) -> Sample:
-        """Only the answers have weight. The tasks take turns, and `text` may have any length that they fit."""
-        sample = self._setters[self.evaluation_task(number)].sample(text, self._rng(EVALUATION, number), held_out=True)
+        """Only the answers have weight. The tasks take turns, and `text` may have any length that they fit.
+
+        Neither the seed, the stage's name nor the other tasks have a say, so that runs can be compared.
+        """
+        task = self.evaluation_task(number)
+        rng = np.random.default_rng([EVALUATION, number // len(self.tasks), *task.encode()])
+        sample = self._setters[task].sample(text, rng, held_out=True)
         sample.row.weights[:] = 0
         sample.row.weights[[question.position for question in sample.questions]] = 1
         return sample
+
+    def held_out_sample(self, held_out: HeldOut, number: int, length: int) -> Sample:
+        return self.evaluation_sample(held_out.background(number // len(self.tasks), length), number)
 
     def evaluation_numbers(self, task: str, questions: int) -> range:
         """Of enough rows for this task's equal part of that many questions."""

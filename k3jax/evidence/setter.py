@@ -38,12 +38,19 @@ TOO_FEW = "it has too few different puzzles to hold some out; give it more facts
 MAX_FACTS, MAX_TRIAL_TOKENS = 1024, 2**20
 
 
+class TooShortError(UserError):
+    def __init__(self, setting: str, task: str, need: str, length: int) -> None:
+        super().__init__(f"{setting}: {need}; lower its facts, or set its weight to 0")
+        self.task, self.need, self.length = task, need, length
+
+
 class Setter:
     """Trial puzzles show what the task needs, and raise UserError now for whatever would fail in a run."""
 
     def __init__(self, task: Task, stage: Stage, tokenizer: Tokenizer) -> None:
         self.task, self._tokenizer, self._setting = task, tokenizer, f"stages.{stage.name}.evidence.tasks.{task.name}"
         self._facts, self._symbols = task.facts or stage.evidence.facts, Symbols.of(tokenizer, stage.evidence.symbols)
+        self._only_evaluated = not stage.evidence.share  # and so with fewer questions in a row
         rng = np.random.default_rng(0)
         text = _trial_text(rng, min(stage.seq_len, MAX_TRIAL_TOKENS))
         with self._explained():
@@ -57,13 +64,11 @@ class Setter:
     def try_window(self, length: int) -> None:
         """Builds one whole row."""
         if length < self._window:
-            raise UserError(
-                f"{self._setting}: {self._facts} facts need a window of {self._window}, not {length}; "
-                "lower its facts, or set its weight to 0"
-            )
+            need = f"{self._facts} facts need a window of {self._window}, not {length}"
+            raise TooShortError(self._setting, self.task.name, need, length)
         rng, row = np.random.default_rng(0), empty_row(min(length, max(MAX_TRIAL_TOKENS, self._window)))
         row.tokens[:], row.segment_ids[:] = _trial_text(rng, len(row.tokens)), PADDING + 1
-        self.sample(row, rng, held_out=False)
+        self.sample(row, rng, held_out=self._only_evaluated)
 
     def sample(self, text: Row, rng: np.random.Generator, held_out: bool) -> Sample:
         background, fault = Background(text, self._tokenizer.media), TOO_FEW
@@ -90,7 +95,7 @@ class Setter:
         raise UserError(TOO_FEW)
 
     def _try(self, rng: np.random.Generator, text: np.ndarray) -> tuple[int, int, PatchBudget]:
-        spelled = self._spell(puzzle := self._draw(rng, text), text, held_out=False)
+        spelled = self._spell(puzzle := self._draw(rng, text), text, held_out=self._only_evaluated)
         return len(spelled.tokens), _questions(puzzle, held_out=True), spelled.patches
 
     def _draw(self, rng: np.random.Generator, text: np.ndarray) -> Puzzle:

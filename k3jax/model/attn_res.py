@@ -24,6 +24,10 @@ class Stream(NamedTuple):
     blocks: Float[Array, "S B T D"]
     partial: Float[Array, "B T D"]  # the running sum of the current block
 
+    @classmethod
+    def of(cls, embedded: Float[Array, "B T D"], blocks: int) -> "Stream":
+        return cls(jnp.stack([embedded] * blocks), embedded)
+
     def add(self, update: Float[Array, "B T D"]) -> "Stream":
         return Stream(self.blocks, self.partial + update)
 
@@ -37,9 +41,15 @@ class Mix(nnx.Module):
         self.query = vector(0, width)
         self.gain = vector(1, width)
 
-    @jax.named_scope("mix")
     def __call__(self, stream: Stream, finished: Int[Array, ""] | int) -> Float[Array, "B T D"]:
         """Mixes the first `finished` blocks and the running sum."""
+        return self.weigh(stream, finished)[0]
+
+    @jax.named_scope("mix")
+    def weigh(
+        self, stream: Stream, finished: Int[Array, ""] | int
+    ) -> tuple[Float[Array, "B T D"], list[Float[Array, "_ B T 1"]]]:
+        """The mixture, and in some pieces the weights of all blocks and of the running sum."""
         query = self.query[...] * self.gain[...]
 
         def score(sources: Array, exists: Array) -> Array:
@@ -53,8 +63,9 @@ class Mix(nnx.Module):
         highest = lax.stop_gradient(functools.reduce(jnp.maximum, [x.max(axis=0) for x in scores]))
         shares = [jnp.exp(x - highest)[..., None] for x in scores]
         total = sum(share.sum(axis=0) for share in shares)
-        mixed = sum(jnp.sum(share / total * source, axis=0) for share, source in zip(shares, sources, strict=True))
-        return jnp.astype(mixed, stream.partial.dtype)
+        weights = [share / total for share in shares]
+        mixed = sum(jnp.sum(weight * source, axis=0) for weight, source in zip(weights, sources, strict=True))
+        return jnp.astype(mixed, stream.partial.dtype), weights
 
 
 class Sum(nnx.Module):

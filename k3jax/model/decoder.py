@@ -90,7 +90,7 @@ class Model(nnx.Module):
             number, layer = numbered
             return fetch(layer)(stream, number, rows, self.compute)
 
-        stream = Stream(jnp.stack([embedded] * self.config.residual_blocks), embedded)
+        stream = Stream.of(embedded, self.config.residual_blocks)
         layout = lay_out(self.config)
         if remat != "none":
             stream, outputs = walk_rematerialised(apply, rows, stream, self.stacks, layout, offload=remat == "offload")

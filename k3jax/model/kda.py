@@ -17,7 +17,7 @@ from k3jax.parallel.context import with_halo
 from k3jax.parallel.context_kda import kda_across_shards
 from k3jax.weights import Initializer, Role, vector
 from pallas_kernels.kda import kda
-from pallas_kernels.kda.gates import NO_DECAY_LOGIT
+from pallas_kernels.kda.gates import NO_DECAY_LOGIT, bounded_log_decay
 
 TAPS = 4
 
@@ -95,6 +95,10 @@ class KDA(nnx.Module):
         backend = "reference" if x.shape[1] == 1 else compute.kda_backend  # the others would fill a whole chunk
         out, state = kda(q, k, v, decay_logits, beta, None, state, backend, compute.interpret, activate=True)
         return self._output(x, out), KDAMemory(*map(chunk.put, memory, (state, jnp.stack(new_tails, axis=2))))
+
+    def log_decay(self, x: Float[Array, "B T D"]) -> Float[Array, "B T H K"]:
+        """What the recurrence applies at each token."""
+        return bounded_log_decay(self._gates(x)[0])
 
     def _gates(self, x: Array) -> tuple[Array, Array]:
         """The decay's logits, and beta."""

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from k3jax.config import Compute, ModelConfig
-from k3jax.model.attn_res import Stream, make_mix
+from k3jax.model.attn_res import Mix, Stream, Sum, make_mix
 from k3jax.model.kda import KDA
 from k3jax.model.layers import MLP, RMSNorm
 from k3jax.model.mla import MLA
@@ -43,15 +43,18 @@ class Layer(nnx.Module):
     def __call__(
         self, stream: Stream, number: Int[Array, ""], rows: Rows, compute: Compute
     ) -> tuple[Stream, tuple[Float[Array, " H"] | None, Routing | None]]:
-        def attend(x: Array) -> tuple[Array, Array | None]:
-            if isinstance(self.attention, KDA):
-                with jax.named_scope("kda"):
-                    return self.attention(x, rows.starts, compute), None
-            with jax.named_scope("mla"):
-                update, largest = self.attention(x, rows.starts, compute)
-            return update, jnp.max(largest, axis=(0, 1), where=rows.real[..., None], initial=-jnp.inf)
+        return self.run(stream, number, rows.real, compute, lambda x: self.attend(x, rows, compute))
 
-        return self.run(stream, number, rows.real, compute, attend)
+    def attend(
+        self, x: Float[Array, "B T D"], rows: Rows, compute: Compute
+    ) -> tuple[Float[Array, "B T D"], Float[Array, " H"] | None]:
+        """With the largest logits, if it is MLA."""
+        if isinstance(self.attention, KDA):
+            with jax.named_scope("kda"):
+                return self.attention(x, rows.starts, compute), None
+        with jax.named_scope("mla"):
+            update, largest = self.attention(x, rows.starts, compute)
+        return update, jnp.max(largest, axis=(0, 1), where=rows.real[..., None], initial=-jnp.inf)
 
     def run(
         self,
@@ -61,15 +64,16 @@ class Layer(nnx.Module):
         compute: Compute,
         attend: Callable[[Array], tuple[Array, Extra]],
         total: Callable[[Array], Array] = lambda update: update,
+        read: Callable[[Mix | Sum, Stream, Array], Array] = lambda mix, stream, finished: mix(stream, finished),
     ) -> tuple[Stream, tuple[Extra, Routing | None]]:
         """The layer around an attention that also gives something else. `total` adds up the parts of a split layer."""
         routing = None
         block, starts_block = number // self.residual_block, number % self.residual_block == 0
 
-        update, extra = attend(self.attention_norm(self.attention_mix(stream, block + 1 - starts_block)))
+        update, extra = attend(self.attention_norm(read(self.attention_mix, stream, block + 1 - starts_block)))
         stream = stream.close_block(block, when=starts_block).add(total(update))
 
-        x = self.ffn_norm(self.ffn_mix(stream, block + 1))
+        x = self.ffn_norm(read(self.ffn_mix, stream, block + 1))
         with jax.named_scope("moe"):
             if isinstance(self.ffn, MoE):
                 update, routing = self.ffn(x, real, compute)

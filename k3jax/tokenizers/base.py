@@ -34,6 +34,7 @@ class Tokenizer(abc.ABC):
         self.reserved = range(first_reserved, first_reserved + RESERVED_IDS)  # for evidence tasks
         self.vocab_size = -(-self.reserved.stop // VOCABULARY_MULTIPLE) * VOCABULARY_MULTIPLE
         self.files: dict[str, bytes] = {}  # from which it can be read again
+        self._sizes: dict[int, int] = {}
 
     @property
     def record(self) -> dict[str, str]:
@@ -55,6 +56,16 @@ class Tokenizer(abc.ABC):
     def decoder(self) -> Callable[[int | None], str]:
         """A function from each next id to the text that it completes. None ends the text."""
 
+    def count_bytes(self, ids: Int[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
+        """The UTF-8 bytes that each stands for within a text. One that stands for no text has none."""
+        distinct, places = np.unique(ids, return_inverse=True)
+        for token in set(distinct.tolist()) - self._sizes.keys():
+            self._sizes[token] = self._bytes_of(token)
+        return np.array([self._sizes[token] for token in distinct.tolist()], int)[places]
+
+    @abc.abstractmethod
+    def _bytes_of(self, token: int) -> int: ...
+
 
 class Bytes(Tokenizer):
     """Ids 0 to 255 are UTF-8 bytes."""
@@ -67,6 +78,9 @@ class Bytes(Tokenizer):
 
     def decoder(self) -> Callable[[int | None], str]:
         return utf8_decoder(lambda token: bytes([token]), self.end_of_document)
+
+    def _bytes_of(self, token: int) -> int:
+        return int(token < self.end_of_document)
 
 
 def utf8_decoder(spell: Callable[[int], bytes], text_ids: int) -> Callable[[int | None], str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,6 +59,16 @@ class HuggingFace(Tokenizer):
             return text or ""
 
         return step
+
+    def _bytes_of(self, token: int) -> int:
+        if (piece := self._compiled.id_to_token(token)) is None:
+            return 0
+        # Between two others, since decoders drop a space at either end of a text.
+        around = self.encode("a")[-1:].tolist()
+        with_it, without = (self._compiled.decode([*around, *ids, *around]) for ids in ([token], []))
+        if "\ufffd" in with_it and "\ufffd" not in piece:  # part of a character, spelt as <0xC3> or a letter a byte
+            return 1 if re.fullmatch("<0x..>", piece) else len(piece)
+        return len(with_it.encode()) - len(without.encode())
 
 
 def _for_plain_text(spec: dict[str, Any], specials: dict[str, int]) -> dict[str, Any]:

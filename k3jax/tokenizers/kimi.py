@@ -59,6 +59,9 @@ class Kimi(Tokenizer):
     def decoder(self) -> Callable[[int | None], str]:
         return utf8_decoder(self.encoding.decode_single_token_bytes, self._size)
 
+    def _bytes_of(self, token: int) -> int:
+        return len(self.encoding.decode_single_token_bytes(token)) if token < self._size else 0
+
 
 def cut(text: str) -> Iterator[str]:
     """Every MAX_CHARACTERS, and after each MAX_RUN spaces or non-spaces in a row."""

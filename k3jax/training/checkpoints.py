@@ -55,8 +55,10 @@ def load(workdir: Folder, step: int, abstract: Items) -> Items:
     return _load_checked(workdir, folder, abstract, on_leader(lambda: _check_metadata(workdir, folder, abstract)))
 
 
-def load_weights(workdir: Folder, steps: Sequence[int], stored: dict[str, Any], wanted: Mapping[str, Any]) -> Arrays:
-    """Some of the `stored` weights and router biases, in any type. It writes nothing, so the run may be live."""
+def load_weights(
+    workdir: Folder, steps: Sequence[int], stored: dict[str, Any], wanted: Mapping[str, Any]
+) -> tuple[int, Arrays]:
+    """A step, and some of its `stored` weights and biases, in any type. It writes nothing, so the run may be live."""
 
     def read(step: int) -> Arrays:
         folder, arrays = f"{CHECKPOINTS}{step}", Arrays()
@@ -67,7 +69,7 @@ def load_weights(workdir: Folder, steps: Sequence[int], stored: dict[str, Any], 
             arrays |= jax.block_until_ready({name: loaded.pop(name).astype(wanted[name].dtype) for name in names})
         return arrays
 
-    return first_sound(steps, read)[1]
+    return first_sound(steps, read)
 
 
 def first_sound(steps: Sequence[int], read: Callable[[int], Loaded]) -> tuple[int, Loaded]:

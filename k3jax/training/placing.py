@@ -41,7 +41,7 @@ def place_stages(config: Config, blueprint: Blueprint, timeline: Timeline, done:
     for phase in sorted(needed, key=lambda phase: -choices[phase].bytes):  # the likeliest not to fit first
         if compiles:
             choices[phase] = planner.choose(
-                phase, lambda placement: _needs(programs.compile(trace_training, placement))
+                phase, lambda placement: needs_of(programs.compile(trace_training, placement))
             )
         if refusal := choices[phase].refusal:
             raise UserError(refusal)
@@ -67,7 +67,7 @@ def check_other_programs(config: Config, choices: dict[Phase, Choice], programs:
     for phase, choice in choices.items():
         name, placement = phase.stage.name, for_evaluation(config, phase, choice.estimate.placement)
         advice = f"try --stages.{name}.micro_batch_tokens={choice.estimate.placement.tokens}"
-        check(_needs(programs.compile(trace_evaluation, placement)), f"evaluating stage {name}", advice)
+        check(needs_of(programs.compile(trace_evaluation, placement)), f"evaluating stage {name}", advice)
     for before, phase in itertools.pairwise(choices):
         old, new = choices[before].estimate, choices[phase].estimate
         state = max(estimate.memory["weights"] + estimate.memory["optimizer"] for estimate in (old, new))
@@ -76,10 +76,10 @@ def check_other_programs(config: Config, choices: dict[Phase, Choice], programs:
             f"--stages.{before.stage.name}.mesh.{axis}={size}" for axis, size in new.placement.degrees._asdict().items()
         )
         what = f"moving the state to the mesh of stage {phase.stage.name}"
-        check(state + max(map(_needs, moves), default=0), what, f"try {' '.join(same)}")
+        check(state + max(map(needs_of, moves), default=0), what, f"try {' '.join(same)}")
 
 
-def _needs(program: Future[Compiled]) -> float:
+def needs_of(program: Future[Compiled]) -> float:
     try:
         return device_bytes(program.result())
     except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses what does not fit

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,12 +17,14 @@ from k3jax.data.batch import Batch, join
 from k3jax.data.layout import BatchLayout
 from k3jax.data.patches import Capacity, Patches
 from k3jax.data.rows import empty_row
+from k3jax.evaluation.scorer import Scorer, Scores
 from k3jax.model.blueprint import Arrays, Blueprint
+from k3jax.model.probes import Activity
 from k3jax.parallel.mesh import BATCH_SPEC, CONTEXT, Degrees, make_mesh
 from k3jax.parallel.placement import Placement
 from k3jax.training.hardware import compiler_options
 from k3jax.training.state import Setup, TrainState
-from k3jax.training.step import REPLICATED, Scores, evaluation_step, train_step
+from k3jax.training.step import REPLICATED, evaluation_step, train_step
 from pallas_kernels.platform import compiling_for
 
 Shape = tuple[int, int, int]  # of a batch: micro-batches, context groups, tokens
@@ -38,7 +40,7 @@ def trace_training(setup: Setup, shape: Shape, patches: Capacity | None = None) 
 
 def trace_evaluation(setup: Setup, shape: Shape, patches: Capacity | None = None) -> Traced:
     step = jax.jit(functools.partial(evaluation_step, setup))
-    return step.trace(setup.abstract_state, _abstract_batch(setup, shape, patches))
+    return step.trace(setup.abstract_state.arrays, _abstract_batch(setup, shape, patches))
 
 
 def trace_resharding(_setup: Setup, move: tuple[jax.ShapeDtypeStruct, NamedSharding]) -> Traced:
@@ -91,10 +93,19 @@ class Programs:
         """Consumes `state`. `batch` comes from `place`."""
         return self.compile(trace_training, placement).result()(state, batch, np.float32(lr))
 
-    def score(self, placement: Placement, state: TrainState, batches: Iterable[Batch]) -> Scores:
+    def scorer(self, placement: Placement, arrays: Arrays, before_batch: Callable[[], None] = lambda: None) -> Scorer:
         program = self.compile(trace_evaluation, placement).result()
-        scores = [jax.device_get(program(state, self.place(placement, batch))) for batch in batches]
-        return Scores(*np.sum(scores, axis=0, dtype=np.float64).tolist())
+
+        def own_groups(whole: jax.Array) -> np.ndarray:
+            by_group = {shard.index[1].start or 0: shard.data for shard in whole.addressable_shards}
+            return np.concatenate([np.asarray(by_group[group]) for group in sorted(by_group)], axis=1)
+
+        def score(batch: Batch) -> tuple[Scores, Activity]:
+            before_batch()
+            scores, activity = program(arrays, self.place(placement, batch))
+            return Scores(*map(own_groups, scores)), jax.device_get(activity)
+
+        return Scorer(self.layout(placement), score)
 
     def reshard(self, source: Placement, target: Placement, state: TrainState) -> TrainState:
         """Consumes `state`, a leaf at a time. A whole second copy would split the free memory in two."""

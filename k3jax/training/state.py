@@ -20,6 +20,11 @@ class TrainState(NamedTuple):
     biases: Arrays  # the routers'
     optimizer: optax.OptState
 
+    @property
+    def arrays(self) -> Arrays:
+        """All that the model is made of."""
+        return self.weights | self.biases
+
 
 class Setup:
     """What is fixed during a stage: the model's blueprint, the optimiser, the mesh and what is recomputed."""

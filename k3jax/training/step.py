@@ -13,14 +13,16 @@ from jaxtyping import Float
 
 from k3jax.data.batch import Batch
 from k3jax.data.rows import PADDING
+from k3jax.evaluation.scorer import Scores
 from k3jax.model.blueprint import Arrays
 from k3jax.model.decoder import Model, Rows, Statistics
 from k3jax.model.mtp import shifted
+from k3jax.model.probes import Activity, encode_probed
 from k3jax.model.stacking import in_layer_order
 from k3jax.optim.balancing import next_bias, overload
 from k3jax.optim.qk_clip import clip_logits
 from k3jax.parallel.fsdp import gather_weights
-from k3jax.parallel.mesh import BATCH_SPEC, MESH_AXES, copying_axes
+from k3jax.parallel.mesh import BATCH_SPEC, CONTEXT, MESH_AXES, ROWS, copying_axes
 from k3jax.training.state import Setup, TrainState
 from pallas_kernels.cross_entropy import cross_entropy, score_tokens
 
@@ -31,14 +33,6 @@ class Gradients(NamedTuple):
     losses: Arrays  # `loss`, and `mtp_loss` if there is one
     weights: Arrays
     statistics: Statistics
-
-
-class Scores(NamedTuple):
-    """Sums over targets, each times its weight."""
-
-    loss: Any
-    correct: Any
-    targets: Any
 
 
 def train_step(setup: Setup, state: TrainState, batch: Batch, lr: Float[Array, ""]) -> tuple[TrainState, Arrays]:
@@ -87,31 +81,32 @@ def compute_gradients(setup: Setup, state: TrainState, batch: Batch) -> Gradient
         )
 
     out_specs = Gradients._make([REPLICATED, {name: setup.specs[name] for name in state.weights}, REPLICATED])
-    return _map_over_devices(setup, on_each_device, out_specs, state, batch)
+    return _map_over_devices(setup, on_each_device, out_specs, state.arrays, batch)
 
 
-def evaluation_step(setup: Setup, state: TrainState, batch: Batch) -> Scores:
-    def on_each_device(arrays: Arrays, batch: Batch) -> Scores:
-        def score(rows: Batch) -> Scores:
+def evaluation_step(setup: Setup, arrays: Arrays, batch: Batch) -> tuple[Scores, Activity]:
+    """Each device gets the scores of its group's whole rows, and the activity of the whole batch."""
+
+    def on_each_device(arrays: Arrays, batch: Batch) -> tuple[Scores, Activity]:
+        def score(rows: Batch) -> tuple[Scores, Activity]:
             model = setup.blueprint.assemble(arrays)
-            hidden, head = _with_head(setup, model, _forward(setup, model, rows, look_ahead=False)[0])
-            targets, weights = rows.targets.ravel(), rows.weights.ravel()
-            losses, predictions = score_tokens(hidden, head, targets)
-            return Scores(jnp.sum(losses * weights), jnp.sum((predictions == targets) * weights), weights.sum())
+            states, activity = encode_probed(model, *_embed(setup, model, rows), _fetcher(setup))
+            losses, predictions = score_tokens(*_with_head(setup, model, states), rows.targets.ravel())
+            return Scores(losses[None], predictions[None] == rows.targets), activity
 
-        return lax.psum(jax.tree.map(jnp.sum, lax.map(score, batch)), MESH_AXES)
+        scores, activity = lax.map(score, batch)
+        summed = jax.tree.map(lambda field: field.sum(axis=0), activity)
+        return lax.all_gather(scores, CONTEXT, axis=2, tiled=True), lax.psum(summed, MESH_AXES)
 
-    return _map_over_devices(setup, on_each_device, REPLICATED, state, batch)
+    return _map_over_devices(setup, on_each_device, (PartitionSpec(None, ROWS), REPLICATED), arrays, batch)
 
 
-def _map_over_devices(
-    setup: Setup, function: Callable[..., Any], out_specs: Any, state: TrainState, batch: Batch
-) -> Any:
+def _map_over_devices(setup: Setup, function: Callable[..., Any], out_specs: Any, arrays: Arrays, batch: Batch) -> Any:
     """The model is written for one device's tokens, so every collective in a step is one that we wrote."""
     mapped = jax.shard_map(
         function, mesh=setup.mesh, in_specs=(setup.specs, BATCH_SPEC), out_specs=out_specs, check_vma=False
     )
-    return mapped(state.weights | state.biases, batch)
+    return mapped(arrays, batch)
 
 
 def _objective(setup: Setup, arrays: Arrays, rows: Batch) -> tuple[Float[Array, ""], tuple[Arrays, Statistics]]:
@@ -129,15 +124,20 @@ def _objective(setup: Setup, arrays: Arrays, rows: Batch) -> tuple[Float[Array, 
 
 
 def _forward(setup: Setup, model: Model, rows: Batch, look_ahead: bool) -> tuple[Float[Array, "N T D"], Statistics]:
-    fetch, documents = _fetcher(setup), _documents(rows.segment_ids)
-    tokens = jnp.where(documents.real, rows.tokens, 0)  # or padding's ids would reach the rounding of its neighbours
-    embedded = model.embed(tokens, jax.tree.map(lambda x: x.squeeze(0), rows.patches), fetch, setup.remat)
+    fetch, (embedded, documents) = _fetcher(setup), _embed(setup, model, rows)
     hidden, statistics = model.encode(embedded, documents, fetch, setup.remat)
     if not look_ahead:
         return hidden, statistics
     ahead, more = model.look_ahead(hidden, embedded, documents, fetch, setup.remat)
     statistics = Statistics(statistics.max_logits | more.max_logits, statistics.routing | more.routing)
     return jnp.concatenate([hidden, ahead]), statistics
+
+
+def _embed(setup: Setup, model: Model, rows: Batch) -> tuple[Float[Array, "1 T D"], Rows]:
+    documents = _documents(rows.segment_ids)
+    tokens = jnp.where(documents.real, rows.tokens, 0)  # or padding's ids would reach the rounding of its neighbours
+    patches = jax.tree.map(lambda x: x.squeeze(0), rows.patches)
+    return model.embed(tokens, patches, _fetcher(setup), setup.remat), documents
 
 
 def _with_head(setup: Setup, model: Model, states: Array) -> tuple[Float[Array, "M D"], Float[Array, "D V"]]:

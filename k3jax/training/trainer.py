@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,14 @@ import numpy as np
 from k3jax.config.timeline import Phase
 from k3jax.data.batch import Batch
 from k3jax.errors import Stopped, UserError
+from k3jax.evaluation.saved import as_file
 from k3jax.optim.schedule import learning_rate
 from k3jax.parallel.hosts import highest_on_any_host, wait_for_hosts
-from k3jax.training.evaluation import evaluate_stage
+from k3jax.training.evaluation import as_metrics, evaluate_stage
 from k3jax.training.job import Job
 from k3jax.training.metrics import Row
 from k3jax.training.profiler import Profiler
-from k3jax.training.programs import trace_evaluation, trace_training
+from k3jax.training.programs import trace_training
 from k3jax.training.progress import Progress, say
 from k3jax.training.state import TrainState
 from k3jax.training.store import Store
@@ -81,15 +82,10 @@ class Trainer:
         say(f"Evaluating stage {phase.stage.name}.")
         programs, placement = self.job.programs, self.job.evaluation_placement(phase)
         self.supervisor.expect_setup(f"compiling the evaluation of stage {phase.stage.name}")
-        programs.compile(trace_evaluation, placement).result()
-        scores = evaluate_stage(
-            self.job.pipeline,
-            phase.stage,
-            self.job.config.evaluation.questions,
-            programs.layout(placement),
-            lambda batches: programs.score(placement, state, self._supervised(phase, batches)),
-        )
-        self.progress.show_evaluation(self._record(phase, phase.last_step, scores))
+        scorer = programs.scorer(placement, state.arrays, lambda: self._supervise_evaluation(phase))
+        evaluation = evaluate_stage(self.job, phase, scorer)
+        self.store.write(*as_file(evaluation))  # first, since the row says that the stage is evaluated
+        self.progress.show_evaluation(self._record(phase, phase.last_step, as_metrics(evaluation)))
         self.store.sync_log()
 
     def _skips(self, step: int) -> bool:
@@ -122,15 +118,12 @@ class Trainer:
             )
         return None
 
-    def _supervised(self, phase: Phase, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _supervise_evaluation(self, phase: Phase) -> None:
         """The stage is already saved, so its evaluation can be left to the next job."""
-        step_seconds = self.job.choices[phase].estimate.seconds
-        for batch in batches:
-            self.supervisor.expect_setup(f"evaluating stage {phase.stage.name}", step_seconds)
-            self.store.is_saving()  # raises if that save has failed
-            if signal := highest_on_any_host(self.supervisor.signal)[0]:
-                raise Stopped(phase.last_step, signal)
-            yield batch
+        self.supervisor.expect_setup(f"evaluating stage {phase.stage.name}", self.job.choices[phase].estimate.seconds)
+        self.store.is_saving()  # raises if that save has failed
+        if signal := highest_on_any_host(self.supervisor.signal)[0]:
+            raise Stopped(phase.last_step, signal)
 
     def _record(self, phase: Phase, step: int, values: dict[str, Any]) -> Row:
         stage = phase.stage

@@ -14,8 +14,12 @@ def activate_inputs(q: Array, k: Array, decay_logits: Array) -> tuple[Array, Arr
     return (
         _normalize(q) * q.shape[-1] ** -0.5,
         _normalize(k),
-        MIN_LOG_DECAY * jax.nn.sigmoid(decay_logits),
+        bounded_log_decay(decay_logits),
     )
+
+
+def bounded_log_decay(logits: Array) -> Array:
+    return MIN_LOG_DECAY * jax.nn.sigmoid(logits)
 
 
 def _normalize(x: Array) -> Array:
