@@ -39,7 +39,8 @@ def plan(arguments: Sequence[str]) -> str:
     config = parser.read_config(flags, largest)
     # Slow to import, so only once the flags are right.
     from k3jax.data.epochs import count_epochs, describe_epochs
-    from k3jax.planning.report import as_text, make_plan
+    from k3jax.planning.figures import make_plan
+    from k3jax.planning.table import as_text
     from k3jax.training.fitting import fit_without_data, load_data
 
     if config.data.all_paths:

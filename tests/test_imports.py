@@ -16,6 +16,7 @@ LAYERS = [
     ["k3jax/storage.py", "k3jax/files.py", "k3jax/large_files.py", "k3jax/tokenizers/*"],
     ["k3jax/data/images.py", "k3jax/data/rows.py", "k3jax/data/patches.py"],
     ["k3jax/corpus/*"],
+    ["k3jax/data/lines.py", "k3jax/data/mixture.py", "k3jax/data/held_out.py"],
     ["k3jax/evidence/*"],
     ["k3jax/weights.py", "k3jax/parallel/*"],
     ["k3jax/optim/*"],

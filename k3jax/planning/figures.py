@@ -1,4 +1,4 @@
-"""The plan of a run on absent hardware, as data and as text."""
+"""The plan of a run on absent hardware: each stage's placement and figures, as `--json` gives them."""
 
 import collections
 import dataclasses
@@ -8,9 +8,6 @@ import time
 from contextlib import closing
 from typing import Any
 
-import humanize
-from tabulate import tabulate
-
 from k3jax.config import Compute, Config
 from k3jax.config.timeline import Phase
 from k3jax.model.blueprint import VISION, Blueprint
@@ -18,11 +15,10 @@ from k3jax.parallel.experts import round_size
 from k3jax.parallel.mesh import Degrees, make_mesh
 from k3jax.parallel.placement import Placement
 from k3jax.planning.absent import absent_gpus, compilable
-from k3jax.planning.chips import CHIPS, GIB, Cluster
+from k3jax.planning.chips import CHIPS, Cluster
 from k3jax.planning.compiled import device_bytes, sent_bytes
 from k3jax.planning.estimates import ASSUMPTIONS
 from k3jax.planning.planner import Planner
-from k3jax.training.describe import count, duration
 from k3jax.training.kernels import name_kernels
 from k3jax.training.programs import Programs, trace_training
 from pallas_kernels.platform import compiling_for
@@ -123,42 +119,3 @@ def _by_kind(formula: dict[str, float], total: float) -> dict[str, int]:
     rest = sum(size for kind, size in formula.items() if kind not in state)
     scale = (total - sum(formula[kind] for kind in state)) / rest
     return {kind: int(size if kind in state else size * scale) for kind, size in formula.items()}
-
-
-def as_text(plan: dict[str, Any]) -> str:
-    columns = [_column(stage) for stage in plan["stages"]]
-    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    title = (
-        f"{plan['model']}: {plan['parameters']:,} parameters, on {plan['devices']:,} x {plan['hardware']} "
-        f"with {plan['usable_bytes'] / GIB:.1f} GiB usable each"
-    )
-    if plan["vision_parameters"]:
-        title += f"\nThe text model has {plan['text_parameters']:,}, and vision {plan['vision_parameters']:,}."
-    if plan["mtp_weight"]:
-        title += "\nMulti-token prediction is on. Its layer counts in memory and time, but not among the parameters."
-    notes = [plan["assumptions"], *(f"Does not fit: {s['refusal']}." for s in plan["stages"] if s["refusal"])]
-    return "\n\n".join([title, tabulate(rows, "firstrow", disable_numparse=True, preserve_whitespace=True), *notes])
-
-
-def _column(stage: dict[str, Any]) -> dict[str, str]:
-    seconds, pipeline = stage["estimated_step_seconds"], stage["estimated_pipeline"]
-    gain = f"{pipeline['speed_up']:.2f}x at depth {pipeline['depth']}" if pipeline["speed_up"] > 1 else "no gain"
-    return {
-        "stage": stage["name"],
-        "tokens a row": f"{stage['seq_len']:,}",
-        "mesh": str(Degrees(**stage["mesh"])).replace(" ", "\n").replace("one\n", "one "),
-        "micro-batches": f"{stage['micro_batches']} of {stage['tokens_per_device']:,} a device",
-        "room for patches": f"{stage['patches_per_device']:,} a device",
-        "remat": stage["remat"],
-        "global batch": count(stage["batch_tokens"]),
-        "steps": f"{stage['steps']:,}",
-        "GiB a device": f"{stage['bytes_per_device'] / GIB:.1f}" + ("" if stage["fits"] else " (too much)"),
-        **{f"  {kind}": f"{size / GIB:.1f}" for kind, size in stage["memory"].items()},
-        "  total is": stage["memory_source"],
-        "model FLOPs a step": f"{stage['flops_per_step']:.2e}",
-        **{f"sent on {link} links": humanize.naturalsize(sent) for link, sent in stage["bytes_sent_by_link"].items()},
-        "estimated step": f"{seconds:.3g} s",
-        "estimated stage": duration(seconds * stage["steps"]),
-        "estimated MFU": f"{stage['estimated_mfu']:.1%}",
-        "with a pipeline axis": gain,
-    }
