@@ -36,7 +36,6 @@ def assert_saved_where_it_stopped(workdir):
     assert not (workdir / "lease.json").exists()
 
 
-@pytest.mark.slow
 def test_sigterm_to_one_host_saves_and_stops_all(home, tmp_path):
     with Running(home, tmp_path, *ENDLESS, under=launch(2, 1, "--restarts=3")) as job:
         job.read_until("tokens/s")

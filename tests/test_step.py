@@ -41,7 +41,7 @@ def test_the_loss_is_the_weighted_mean_over_all_targets(plain):
     "options",
     [
         {"micro_batches": 4, "rows": 12},  # with more padding
-        slow({"kda_backend": "pallas_tpu", "interpret": True, "remat": "offload"}),
+        {"kda_backend": "pallas_tpu", "interpret": True, "remat": "offload"},
         slow({"kda_backend": "triton", "attention_backend": "triton", "interpret": True}, marks=[needs_toolchain]),
     ],
     ids=str,
