@@ -19,6 +19,10 @@ class UserError(ValueError):
     status = 2  # a restart will not help
 
 
+class Diverged(UserError):
+    """Too many steps in a row were not finite."""
+
+
 class StorageError(OSError):
     """A disk or a bucket failed."""
 

@@ -13,6 +13,7 @@ from orbax.checkpoint import v1 as ocp
 ROOT = Path(__file__).parent.parent
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(40))[:680]  # an epoch ends in step 7
 ALONE = [sys.executable, "-m", "k3jax.train"]
+TIMINGS = ("tokens_per_s", "flops_per_s", "mfu")
 ENDLESS = ["--budget.tokens=1e9", "--checkpoint.every_steps=1e9"]
 
 
@@ -69,7 +70,7 @@ def metrics(workdir):
     """Without the timings. A run from a bucket has numbered parts."""
     files = [*workdir.glob("metrics.jsonl"), *sorted(workdir.glob("metrics/*.jsonl"))]
     rows = (json.loads(line) for file in files for line in file.read_text().splitlines())
-    return [{name: value for name, value in row.items() if name != "tokens_per_s"} for row in rows]
+    return [{name: value for name, value in row.items() if name not in TIMINGS} for row in rows]
 
 
 def saved_steps(workdir):

@@ -110,6 +110,9 @@ class Evaluation:
 @dataclass(frozen=True, kw_only=True)
 class Logging:
     every_steps: Count = 10
+    peak_flops: Positive | None = None  # of one device, for MFU; by default its maker's figure, if we know the chip
+    report: bool = True  # a job ends by writing report.html
+    wandb_project: str | None = None  # also logs to this project of Weights & Biases
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,6 @@
 
 import datetime
 
-import humanize
 import jax
 from tabulate import tabulate
 
@@ -13,11 +12,12 @@ from k3jax.optim.schedule import learning_rate
 from k3jax.planning.chips import GIB
 from k3jax.training.job import Job
 from k3jax.training.resuming import Resumption, spell
+from k3jax.units import count
 
 SLOW_SECONDS = 3600
 
 
-def describe(job: Job) -> str:
+def facts(job: Job) -> dict[str, str]:
     config, blueprint, tokenizer = job.config, job.blueprint, job.pipeline.tokenizer
     model, compute, device = config.model, blueprint.compute, jax.devices()[0]
     mla_layers = len(model.mla_layers)
@@ -26,7 +26,7 @@ def describe(job: Job) -> str:
     tower = f", vision {compute.vision_attention_backend}" if model.vision else ""
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     parts = [", a vision tower"] * bool(model.vision) + [", multi-token prediction"] * bool(config.mtp_weight)
-    facts = {
+    return {
         "Model": f"{config.preset}: {model.layers} layers ({model.layers - mla_layers} KDA, {mla_layers} MLA), "
         f"width {model.width}, {model.experts_per_token} of {model.experts} experts a token{''.join(parts)}",
         "Parameters": f"{blueprint.parameters:,}, of which {blueprint.active_parameters:,} active a token",
@@ -36,8 +36,10 @@ def describe(job: Job) -> str:
         "Optimiser": f"{config.optimizer.name}, peak rate {config.optimizer.peak_lr:g}",
         "Data": source,
         "Tokenizer": f"{tokenizer.name}, with a vocabulary of {model.vocab_size:,}",
-        "Workdir": str(job.workdir),
     }
+
+
+def describe(job: Job) -> str:
     seconds = {phase: job.work(phase, steps) for phase, steps in job.timeline.between(0, job.timeline.steps).items()}
     stages = [_stage_row(job, phase, time) for phase, time in seconds.items()]
     notes = ["Times are rough estimates, with evaluation and without compilation."]
@@ -47,11 +49,12 @@ def describe(job: Job) -> str:
         if choice.refusal and phase.last_step > job.timeline.goal
     ]
     if (
-        device.platform == "cpu"
+        jax.default_backend() == "cpu"
         and sum(t for p, t in seconds.items() if p.last_step <= job.timeline.goal) > SLOW_SECONDS
     ):
         notes.append("This is slow on a CPU. For the same four stages in minutes, use --config=quickstart.py.")
-    tables = tabulate(facts.items(), tablefmt="plain"), tabulate(stages, "keys", disable_numparse=True)
+    heading = facts(job) | {"Workdir": str(job.workdir)}
+    tables = tabulate(heading.items(), tablefmt="plain"), tabulate(stages, "keys", disable_numparse=True)
     return "\n\n".join([*tables, describe_epochs(job.pipeline, job.timeline.phases), "\n".join(notes)]) + "\n"
 
 
@@ -67,11 +70,6 @@ def describe_start(config: Config, resumption: Resumption, step: int) -> str:
     if ahead := tuple(steps for steps in resumption.skipped if steps[-1] > step):
         lines.append(f"Skipping steps {spell(ahead)}.")
     return "\n".join([*lines, "Compiling."])
-
-
-def count(number: float) -> str:
-    """As in 8.19k or 2.78T."""
-    return f"{number:.0f}" if number < 1000 else humanize.metric(number).replace(" ", "").replace("G", "B")
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """A job from start to end: check, resume, then each stage's steps and evaluation."""
 
+import dataclasses
 import functools
 import re
 from contextlib import ExitStack, closing
@@ -9,13 +10,14 @@ import jax
 from k3jax.config import Config
 from k3jax.config.loading import flatten
 from k3jax.config.timeline import Phase
-from k3jax.errors import warn
+from k3jax.errors import Diverged, warn
 from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_leader
 from k3jax.storage import Folder
 from k3jax.training.compile_cache import cache_compilations
-from k3jax.training.describe import describe, describe_start
+from k3jax.training.describe import describe, describe_start, facts
 from k3jax.training.fitting import load_data
 from k3jax.training.job import Job, check_sizes, prepare_job
+from k3jax.training.last_page import leave_report
 from k3jax.training.lease import wait_until_free
 from k3jax.training.metrics import is_evaluated
 from k3jax.training.profiler import Profiler
@@ -26,6 +28,7 @@ from k3jax.training.starting import check_weights, find_first_weights, first_sta
 from k3jax.training.store import Store
 from k3jax.training.supervisor import Supervisor
 from k3jax.training.trainer import Trainer
+from k3jax.training.wandb_mirror import WandbMirror, check_installed
 from k3jax.training.workdir import FORMAT_VERSION, read_contents
 
 EACH_HOST_S_OWN = re.compile(r"data\.(.*paths|cache|tokenizer)")  # their fingerprints are compared instead
@@ -33,12 +36,23 @@ EACH_HOST_S_OWN = re.compile(r"data\.(.*paths|cache|tokenizer)")  # their finger
 
 def train(config: Config, request: Request) -> None:
     """Continues from whatever the work directory holds, until the stage `config.until` is done."""
+    try:
+        has_worked = _train(config, request)
+    except Diverged:
+        leave_report(config)
+        raise
+    if has_worked:  # never after a signal: that time belongs to the save
+        leave_report(config)
+
+
+def _train(config: Config, request: Request) -> bool:
     with ExitStack() as stack:
         supervisor = stack.enter_context(closing(Supervisor(config.limits)))
         versions = {"jax's version": jax.__version__, "k3jax's format version": FORMAT_VERSION}
         settings = {name: value for name, value in flatten(config).items() if not EACH_HOST_S_OWN.fullmatch(name)}
         check_same_on_all_hosts(settings | vars(request) | versions)
         check_sizes(config)
+        on_leader(lambda: check_installed(config.logging))
 
         # Until the store opens, only caches are written, so a refusal leaves the run as it was.
         workdir = Folder(config.workdir)
@@ -66,10 +80,12 @@ def train(config: Config, request: Request) -> None:
         remaining = _plan_work(job, start, last_step)
         if not remaining and start == max(contents.steps, default=start):
             say(f"Nothing to do: {workdir} is already at step {start}.")
-            return
+            return False
 
         run = resumption.record(config, fingerprint, pipeline.tokenizer.record, start)
-        store = stack.enter_context(closing(Store(workdir, run, job.timeline)))
+        run = dataclasses.replace(run, facts=facts(job))
+        mirror = stack.enter_context(WandbMirror(workdir, config.logging))  # it ends after the last save
+        store = stack.enter_context(closing(Store(workdir, run, job.timeline, mirror.log)))
         store.open(free_version, contents, start, pipeline.tokenizer)
         say(describe_start(config, resumption, start))
         progress = stack.enter_context(closing(Progress(start, last_step)))
@@ -85,6 +101,7 @@ def train(config: Config, request: Request) -> None:
             if phase.ends_with(steps):
                 trainer.evaluate(phase, state)
     say(f"Saved step {max(start, last_step)} in {workdir}.")
+    return True
 
 
 def _say_and_allow(supervisor: Supervisor, preparing: str) -> None:

@@ -17,7 +17,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 from k3jax.errors import StorageError
 from k3jax.storage import Folder
-from k3jax.training.workdir import METRICS_FILE, METRICS_PARTS, TENSORBOARD
+from k3jax.training.workdir import METRICS_FILE, METRICS_PARTS, TENSORBOARD, metrics_files
 
 Row = dict[str, Any]
 UPLOAD_SECONDS = 30
@@ -26,7 +26,7 @@ UPLOAD_SECONDS = 30
 class MetricsLog:
     def __init__(self, workdir: Folder, step: int) -> None:
         """Drops what was logged after the checkpoint at `step`, so that no step comes twice."""
-        files = _file_names(workdir)
+        files = metrics_files(workdir)
         for name in reversed(files):
             content = workdir.read(name) or b""
             kept = next((content[:end] for end, row in _newest_first(content) if row["step"] <= step), None)
@@ -65,21 +65,15 @@ class MetricsLog:
 
 
 def read_rows(workdir: Folder) -> list[Row]:
-    contents = workdir.read_all(_file_names(workdir))
+    contents = workdir.read_all(metrics_files(workdir))
     return [row for content in contents for _, row in reversed(list(_newest_first(content)))]
 
 
 def is_evaluated(workdir: Folder, step: int) -> bool:
     """Looks no further back than that step."""
-    rows = (row for name in reversed(_file_names(workdir)) for _, row in _newest_first(workdir.read(name) or b""))
+    rows = (row for name in reversed(metrics_files(workdir)) for _, row in _newest_first(workdir.read(name) or b""))
     recent = itertools.takewhile(lambda row: row["step"] >= step, rows)
     return any(row["step"] == step and "val_loss" in row for row in recent)
-
-
-def _file_names(workdir: Folder) -> list[str]:
-    """A run that was copied between a disk and a bucket has both kinds, and the one that grows comes last."""
-    parts, whole = workdir.names(METRICS_PARTS), [name for name in workdir.names(METRICS_FILE) if name == METRICS_FILE]
-    return parts + whole if workdir.local else whole + parts
 
 
 def _newest_first(content: bytes) -> Iterator[tuple[int, Row]]:

@@ -2,11 +2,13 @@
 
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from k3jax.config.timeline import Timeline
 from k3jax.errors import StorageError, UserError
+from k3jax.evaluation.saved import delete_after
 from k3jax.parallel.hosts import is_leader, on_all_hosts, on_leader
 from k3jax.storage import Folder, brief
 from k3jax.tokenizers import Tokenizer, store_tokenizer
@@ -18,8 +20,10 @@ from k3jax.training.workdir import CHECKPOINTS, Contents, Run, read_contents, wr
 
 
 class Store:
-    def __init__(self, workdir: Folder, run: Run, timeline: Timeline) -> None:
-        self._workdir, self._run = workdir, run
+    def __init__(
+        self, workdir: Folder, run: Run, timeline: Timeline, mirror: Callable[[Row], None] = lambda _: None
+    ) -> None:
+        self._workdir, self._run, self._mirror = workdir, run, mirror
         self._stage_ends = {phase.last_step for phase in timeline.phases}
         self._lease: Lease | None = None  # the leader's, as are the next two
         self._log: MetricsLog | None = None
@@ -45,6 +49,7 @@ class Store:
     def log(self, row: Row) -> None:
         if self._log and self._leads():
             self._log.write(row)
+            self._mirror(row)
 
     def sync_log(self) -> None:
         if self._log and self._leads():
@@ -103,6 +108,7 @@ class Store:
         workdir, self._steps = self._workdir, [saved for saved in seen.steps if saved <= step]
         if seen.run and self._steps:
             write_newest(workdir, step)
+        delete_after(workdir, step)
         for later in reversed(seen.steps[len(self._steps) :]):
             checkpoints.delete(workdir, later)
         for folder in workdir.folders(CHECKPOINTS.removesuffix("/")) - set(map(str, self._steps)):

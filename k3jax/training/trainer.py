@@ -11,10 +11,11 @@ import numpy as np
 
 from k3jax.config.timeline import Phase
 from k3jax.data.batch import Batch
-from k3jax.errors import Stopped, UserError
+from k3jax.errors import Diverged, Stopped
 from k3jax.evaluation.saved import as_file
 from k3jax.optim.schedule import learning_rate
 from k3jax.parallel.hosts import highest_on_any_host, wait_for_hosts
+from k3jax.planning.chips import find_chip
 from k3jax.training.evaluation import as_metrics, evaluate_stage
 from k3jax.training.job import Job
 from k3jax.training.metrics import Row
@@ -67,7 +68,7 @@ class Trainer:
             if measured and (saves or step % config.logging.every_steps == 0 or step == steps.start):
                 seconds = (time.perf_counter() - timed_at) / timed_steps
                 timed_steps, timed_at = 0, time.perf_counter()
-                row = self._record(phase, step, measured | {"lr": lr, "tokens_per_s": phase.batch_tokens / seconds})
+                row = self._record(phase, step, measured | {"lr": lr} | self._speed(phase, seconds))
                 self.progress.show_step(row, seconds_left=seconds * self._work_left(phase, step))
             if saves:
                 self.supervisor.expect_setup(f"saving step {step}")
@@ -112,11 +113,18 @@ class Trainer:
         found = f"loss {measured['loss']:g}, gradient norm {measured['grad_norm']:g}"
         say(f"Step {step} changed nothing: {found}.")
         if self.non_finite_steps >= self.job.config.limits.non_finite_steps:
-            raise UserError(
+            raise Diverged(
                 f"training diverged: {self.non_finite_steps} steps in a row up to step {step} were not finite "
                 f"({found}); use --go_back_to=STEP with --skip_steps=FIRST-LAST or a lower --optimizer.peak_lr"
             )
         return None
+
+    def _speed(self, phase: Phase, seconds: float) -> dict[str, float]:
+        """The planner's rates for a CPU or an unknown chip are guesses, so they give no MFU."""
+        rate, chip = self.job.step_flops(phase) / seconds, find_chip(jax.devices()[0].device_kind)
+        peak = self.job.config.logging.peak_flops or (chip.flops if chip else None)
+        mfu = {"mfu": rate / (peak * jax.device_count())} if peak else {}
+        return {"tokens_per_s": phase.batch_tokens / seconds, "flops_per_s": rate} | mfu
 
     def _supervise_evaluation(self, phase: Phase) -> None:
         """The stage is already saved, so its evaluation can be left to the next job."""

@@ -8,15 +8,16 @@ from typing import Any
 from k3jax.config import Config
 from k3jax.config.loading import flatten, unflatten
 from k3jax.errors import UserError, check_version
+from k3jax.evaluation.saved import EVALUATIONS
 from k3jax.storage import Folder
 from k3jax.tokenizers import STORED, Bytes, Tokenizer, read_tokenizer, stored_tokenizer
 
 FORMAT_VERSION = 1
 RUN_FILE, NEWEST_FILE, LEASE_FILE, METRICS_FILE = "run.json", "newest.json", "lease.json", "metrics.jsonl"
 CHECKPOINTS, METRICS_PARTS, TENSORBOARD, CACHE = "checkpoints/", "metrics/", "tensorboard/", "compilation_cache/"
-RESULTS = (NEWEST_FILE, METRICS_FILE, CHECKPOINTS, METRICS_PARTS, TENSORBOARD)
-CORPORA = "prepared_data/"
-OWN_FILES = (RUN_FILE, LEASE_FILE, CACHE, CORPORA, STORED, *RESULTS)
+RESULTS = (NEWEST_FILE, METRICS_FILE, CHECKPOINTS, METRICS_PARTS, TENSORBOARD, EVALUATIONS)
+CORPORA, REPORT_FILE, WANDB = "prepared_data/", "report.html", "wandb/"
+OWN_FILES = (RUN_FILE, LEASE_FILE, CACHE, CORPORA, STORED, REPORT_FILE, WANDB, *RESULTS)
 COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 
 
@@ -27,6 +28,7 @@ class Run:
     skipped: tuple[range, ...] = ()  # steps that change nothing
     history: tuple[dict[str, Any], ...] = ()  # each resume that changed a setting or went back
     tokenizer: dict[str, str] = field(default_factory=lambda: Bytes().record)  # whose files lie beside it
+    facts: dict[str, str] = field(default_factory=dict)  # what the last job printed of its model, devices and data
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -36,6 +38,7 @@ class Run:
             "tokenizer": self.tokenizer,
             "skipped_steps": [[steps[0], steps[-1]] for steps in self.skipped],
             "history": self.history,
+            "facts": self.facts,
         }
 
 
@@ -53,9 +56,18 @@ def read_contents(workdir: Folder) -> Contents:
     run = read_run(workdir)
     if run is None and (taken := [name for name in RESULTS if workdir.names(name)]):
         raise UserError(f"{workdir} has {taken[0]} but no {RUN_FILE}; choose another --workdir")
-    steps = _saved_steps(workdir)
+    return Contents(run, _saved_steps(workdir), read_newest(workdir))
+
+
+def read_newest(workdir: Folder) -> int:
     newest = re.search(rb"\d+", workdir.read(NEWEST_FILE) or b"")
-    return Contents(run, steps, int(newest[0]) if newest else 0)
+    return int(newest[0]) if newest else 0
+
+
+def metrics_files(workdir: Folder) -> list[str]:
+    """A run that was copied between a disk and a bucket has both kinds, and the one that grows comes last."""
+    parts, whole = workdir.names(METRICS_PARTS), [name for name in workdir.names(METRICS_FILE) if name == METRICS_FILE]
+    return parts + whole if workdir.local else whole + parts
 
 
 def read_run(workdir: Folder) -> Run | None:
@@ -68,16 +80,23 @@ def read_run(workdir: Folder) -> Run | None:
         check_format(stored["format_version"], workdir / RUN_FILE)
         skipped = tuple(range(first, last + 1) for first, last in stored["skipped_steps"])
         config, history = unflatten(stored["config"]), tuple(stored["history"])
-        return Run(config, stored["corpus_fingerprint"], skipped, history, stored["tokenizer"])
+        return Run(
+            config, stored["corpus_fingerprint"], skipped, history, stored["tokenizer"], dict(stored.get("facts", {}))
+        )
     except (KeyError, TypeError, json.JSONDecodeError, UnicodeDecodeError) as error:
         raise UserError(f"{workdir / RUN_FILE} is not a k3jax run record ({error!r}); name another folder") from None
+
+
+def find_run(workdir: Folder) -> Run:
+    if not (run := read_run(workdir)):
+        raise UserError(f"{workdir} holds no run: it has no {RUN_FILE}")
+    return run
 
 
 def find_saved(source: str) -> tuple[str, Run, tuple[int, ...]]:
     """Of a work directory, or of one checkpoint in it: the directory, its run, and the steps to try, newest first."""
     workdir, one = _split_source(source)
-    if not (run := read_run(workdir)):
-        raise UserError(f"{workdir} holds no run: it has no {RUN_FILE}")
+    run = find_run(workdir)
     if not (steps := tuple(step for step in reversed(_saved_steps(workdir)) if not one or step == int(one))):
         raise UserError(f"{source} is no complete checkpoint" if one else f"{workdir} has no checkpoint yet")
     return str(workdir), run, steps
