@@ -39,8 +39,8 @@ def report(arguments: Sequence[str]) -> None:
 
 
 def _destination(path: str) -> tuple[Folder, str]:
-    folder, name = locate(path)
-    if not name or (folder.local and (folder.local / name).is_dir()):
+    folder, name = locate(str(Folder(path)))
+    if not name or path.endswith("/") or (folder.local and (folder.local / name).is_dir()):
         raise UserError(f"{path} is a folder; give --out a file's name, such as {REPORT_FILE}")
     return folder, name
 

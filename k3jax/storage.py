@@ -166,7 +166,9 @@ def _local_path(name: str) -> Path:
     path = os.path.expanduser(name)
     if path.startswith("~"):
         raise UserError(f"{name} starts with an unknown user's home; did you mean ~/{name[1:]}?")
-    return Path(path).resolve()
+    if "\\" in str(resolved := Path(path).resolve()):  # TensorStore takes it for a slash, and would write elsewhere
+        raise UserError(f"{resolved} has a backslash; use a path without one")
+    return resolved
 
 
 def _starting_with(prefix: str) -> ts.KvStore.KeyRange:

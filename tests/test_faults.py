@@ -45,10 +45,11 @@ def test_sigterm_to_one_host_saves_and_stops_all(home, tmp_path):
 
 
 def test_ctrl_c_in_a_terminal_saves_and_stops(home, tmp_path):
-    with Running(home, tmp_path, *ENDLESS, under=launch(1, 1)) as job:
+    with Running(home, tmp_path, *ENDLESS, "--logging.report=True", under=launch(1, 1)) as job:
         job.read_until("tokens/s")
         os.killpg(job.pid, signal.SIGINT)
         job.finish(130)
+    assert not (tmp_path / "report.html").exists()
     assert_saved_where_it_stopped(tmp_path)
 
 
@@ -84,7 +85,9 @@ def test_a_hang_ends_with_stack_traces_and_the_launcher_restarts(home, tmp_path)
 
 
 def test_steps_that_are_not_finite_are_logged_and_then_stop_the_run(home, tmp_path):
-    errors = train(home, tmp_path, "--optimizer.peak_lr=1e30", "--checkpoint.every_steps=1", status=2).stderr
+    settings = ["--optimizer.peak_lr=1e30", "--checkpoint.every_steps=1", "--logging.report=True"]
+    errors = train(home, tmp_path, *settings, status=2).stderr
+    assert "5 steps from 2 to 6 were not finite" in (tmp_path / "report.html").read_text()
     assert "diverged: 5 steps in a row up to step 6" in errors
     assert [row.get("skipped") for row in metrics(tmp_path)] == [None] + 5 * ["not finite"]
     assert saved_steps(tmp_path) == [1]

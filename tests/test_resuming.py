@@ -14,6 +14,8 @@ from running import checkpoint, metrics, saved_steps, snapshot, train
 import k3jax
 from k3jax.config import Checkpointing
 from k3jax.errors import UserError
+from k3jax.evaluation.results import Evaluation
+from k3jax.evaluation.saved import as_file, read_evaluations
 from k3jax.storage import Folder
 from k3jax.training import checkpoints
 from k3jax.training.resuming import Request, plan_resumption
@@ -47,9 +49,12 @@ def largest_file(folder):
 def test_going_back_and_skipping_happens_once(home, whole, tmp_path):
     keep, back = "--checkpoint.keep=9", ["--go_back_to=4", "--skip_steps=5"]
     train(home, tmp_path, keep, "--stop_after_steps=10")
+    for step in (4, 7):
+        Folder(tmp_path).write(*as_file(Evaluation(step=step)))
     output = train(home, tmp_path, keep, *back, "--stop_after_steps=6", "--optimizer.peak_lr=0.01").stdout
     assert "Going back from step 10 to step 4.\n  optimizer.peak_lr was 0.02, and is now 0.01" in output
     assert saved_steps(tmp_path) == [2, 4, 6]
+    assert [evaluation.step for evaluation in read_evaluations(Folder(tmp_path))] == [4]
     assert metrics(tmp_path)[:4] == metrics(whole)[:4]
     fifth, sixth = metrics(tmp_path)[4:]
     assert (fifth["step"], fifth["skipped"], sixth["step"], sixth["lr"]) == (5, "on request", 6, 0.01)

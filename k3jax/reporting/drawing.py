@@ -91,7 +91,7 @@ def new_axes(x: str, y: str, size: tuple[float, float] = NARROW, right: float = 
 def add_colour_bar(axes: Axes, image: ScalarMappable, label: str) -> Axis:
     """In a right margin of 0.7 inches."""
     bar = axes.figure.colorbar(image, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=label)
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.outline.set_visible(False)
     bar.ax.yaxis.set_label_coords(5.4, 0.5)
     if isinstance(image.norm, LogNorm):
         label_logarithmic(bar.ax.yaxis)

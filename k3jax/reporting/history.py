@@ -82,12 +82,12 @@ def read_histories(workdirs: Sequence[Folder]) -> list[History]:
     paths = [str(workdir).split("/") for workdir in workdirs]
     parents = zip(*(path[:-1] for path in paths), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, parents)))
-    runs = [find_run(workdir) for workdir in workdirs]
-    return [_read("/".join(path[shared:]), *rest) for path, *rest in zip(paths, workdirs, runs, strict=True)]
+    return [_read("/".join(path[shared:]), workdir) for path, workdir in zip(paths, workdirs, strict=True)]
 
 
-def _read(name: str, workdir: Folder, run: Run) -> History:
+def _read(name: str, workdir: Folder) -> History:
     """Line by line into arrays: a long run has too many numbers to hold as objects."""
+    run = find_run(workdir)
     layers = run.config.model.layers - 1 + (run.config.mtp_weight > 0)
     numbers, overloads, absent = array.array("d"), array.array("f"), [math.nan] * layers
     stage_ends, skipped, unreadable, decoder = [], [], 0, msgspec.json.Decoder(Row)

@@ -6,16 +6,16 @@ import sys
 from k3jax.config import Config
 from k3jax.errors import warn
 from k3jax.parallel.hosts import is_leader
-from k3jax.storage import brief
+from k3jax.storage import Folder, brief
 from k3jax.training.progress import say
 
-SECONDS = 120  # the other hosts wait 300 for this one to exit
+SECONDS = 120  # JAX lets the other hosts wait 300 for this one to exit
 
 
 def leave_report(config: Config) -> None:
     if not (config.logging.report and is_leader()):
         return
-    command = [sys.executable, "-m", "k3jax.report", "--", config.workdir]
+    command = [sys.executable, "-m", "k3jax.report", str(Folder(config.workdir))]
     try:
         made = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -11,7 +11,7 @@ from k3jax.config import Config
 from k3jax.config.loading import flatten
 from k3jax.config.timeline import Phase
 from k3jax.errors import Diverged, warn
-from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_leader
+from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_leader, wait_for_hosts
 from k3jax.storage import Folder
 from k3jax.training.compile_cache import cache_compilations
 from k3jax.training.describe import describe, describe_start, facts
@@ -40,6 +40,7 @@ def train(config: Config, request: Request) -> None:
         has_worked = _train(config, request)
     except Diverged:
         leave_report(config)
+        wait_for_hosts()  # the first to exit would take the others with it
         raise
     if has_worked:  # never after a signal: that time belongs to the save
         leave_report(config)
