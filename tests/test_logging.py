@@ -1,5 +1,6 @@
 """What a job leaves besides its checkpoints: MFU, its page, and a run of the real W&B client, offline."""
 
+import contextlib
 import dataclasses
 import json
 import signal
@@ -68,6 +69,16 @@ def test_two_jobs_log_to_one_wandb_run_and_end_with_a_page_if_they_can(home, who
     for theirs, ours in zip(logged, rows, strict=True):
         assert theirs.items() >= {name: value for name, value in ours.items() if name != "overload_by_layer"}.items()
     assert [record.exit.exit_code for record in found if record.HasField("exit")] == [0, 0]
+
+
+def test_wandb_learns_of_a_job_that_failed(tmp_path):
+    config = make_run(tmp_path, settings={"logging.wandb_project": "tests"}, until=0)
+    with contextlib.suppress(OSError), wandb_mirror.WandbMirror(Folder(tmp_path), config.logging) as mirror:
+        mirror.log({"step": 7, "loss": 1.5})
+        raise OSError
+    found = list(records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
+    assert [values(record.history.item)["loss"] for record in found if record.HasField("history")] == [1.5]
+    assert [record.exit.exit_code for record in found if record.HasField("exit")] == [1]
 
 
 def test_a_missing_client_is_named_before_any_work(tmp_path, monkeypatch):

@@ -96,7 +96,9 @@ def test_a_real_run_gets_its_page_without_jax(whole, tmp_path):
     assert f"Held-out loss {last['val_loss']:.3f} at step 12" in page.text
     assert {"short", "long"} < {label.text for label in page.section("Loss").iter("text")}
     assert "1 x cpu" in page.text
-    for title in ("Throughput", "FLOP rate (no MFU)", "Overload by layer"):
+    scores = [f"{100 * last[name]:.0f}" for name in ("evidence_accuracy", "evidence_chance")]
+    assert page.table("Accuracy by length and depth")[-1][-2:] == scores
+    for title in ("Throughput", "FLOP rate (no MFU)", "Overload by layer", "Attention-residual weights"):
         assert page.section(title).find(".//svg") is not None
 
 
@@ -116,7 +118,7 @@ def test_the_map_weights_tasks_by_their_questions_and_tells_which_step_each_leng
     first, second = (
         f"step {phase.last_step:,}" for phase in read_histories([Folder(evaluated[0])])[0].timeline.phases[:2]
     )
-    title = "Evidence accuracy by length and depth"
+    title = "Accuracy by length and depth"
     # 100 questions with all of a depth's share right, and 200 with half of it.
     pooled = ["13", "27", "40", "53", "67", "40", "10"]
     assert page.table(title)[1:] == [[name, *pooled] for name in (f"8K {first}", f"64K {second}", f"1M* {second}")]

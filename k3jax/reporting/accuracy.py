@@ -30,12 +30,12 @@ class Pooled(NamedTuple):
 
 def accuracy_map(histories: Sequence[History]) -> Panel:
     how = (
-        "The percentage of questions answered, by the row's length and by the depth at which their earliest evidence "
-        "lies, from 0 (the row's start) to 100. White is chance, and dark blue all correct."
+        "The percentage of evidence questions answered, by the row's length and the depth of their earliest evidence, "
+        "from 0 (the row's start) to 100. White is chance, and dark blue all correct."
     )
     views, runs = [], list(map(_newest_by_length, histories))
     if any(found.is_beyond_training for lengths in runs for found in lengths):
-        how += " * is longer than any row trained on."
+        how += " Lengths with * are past those trained on."
     for run, lengths in enumerate(runs):
         names = sorted({task.task for found in lengths for task in found.tasks})
         if not names:
@@ -46,7 +46,7 @@ def accuracy_map(histories: Sequence[History]) -> Panel:
         if len({found.step for found in lengths}) == 1:
             note = f"Step {lengths[0].step:,}. {note}"
         views.append(View(run, table=_map(lengths, names), note=note, more=by_task))
-    return Panel("Evidence accuracy by length and depth", how, views)
+    return Panel("Accuracy by length and depth", how, views)
 
 
 def accuracy_by_length(histories: Sequence[History]) -> Panel:

@@ -26,7 +26,7 @@ def loss(histories: Sequence[History]) -> Panel:
         "Filled markers end the stages, which are named above. Hollow ones are the loss on plain held-out text; "
         "training also weights the answers of evidence rows, so the two may differ."
     )
-    if len({tuple(history.timeline.phases) for history in histories}) > 1:
+    if len({tuple((p.stage.name, p.tokens) for p in history.timeline.phases) for history in histories}) > 1:
         how += " The shaded stages are those of the first run."
     if any(map(_failures, histories)):
         how += " Crosses along the top are steps that were not finite."

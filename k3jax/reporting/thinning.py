@@ -6,7 +6,8 @@ import numpy as np
 
 from k3jax.reporting.history import History
 
-POINTS = 200  # and one more for each stage
+POINTS, FEWEST_POINTS = 200, 50  # and one more for each stage
+STEPS_A_POINT = 8  # between those, so that a short run's mean is smooth too
 
 
 class Thinned(NamedTuple):
@@ -27,7 +28,8 @@ def thin(history: History, column: str) -> Thinned | None:
         return None
     values, tokens, steps = values[present], history.steps["tokens"][present], history.steps["step"][present]
     stages = np.searchsorted([phase.last_step for phase in history.timeline.phases], steps)
-    bins = np.floor((tokens - tokens.min()) / (np.ptp(tokens) + 1) * POINTS)
+    points = np.clip(len(tokens) // STEPS_A_POINT, FEWEST_POINTS, POINTS)
+    bins = np.floor((tokens - tokens.min()) / (np.ptp(tokens) + 1) * points)
     starts = np.flatnonzero(np.r_[True, (np.diff(bins) != 0) | (np.diff(stages) != 0)])
     sizes = np.diff(np.r_[starts, len(tokens)])
     return Thinned(
