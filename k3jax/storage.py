@@ -166,8 +166,9 @@ def _local_path(name: str) -> Path:
     path = os.path.expanduser(name)
     if path.startswith("~"):
         raise UserError(f"{name} starts with an unknown user's home; did you mean ~/{name[1:]}?")
-    if "\\" in str(resolved := Path(path).resolve()):  # TensorStore takes it for a slash, and would write elsewhere
-        raise UserError(f"{resolved} has a backslash; use a path without one")
+    # TensorStore takes a backslash for a slash, and would write elsewhere.
+    if re.search(r"[\\\udc80-\udcff]", str(resolved := Path(path).resolve())):
+        raise UserError(f"{str(resolved)!r} has a backslash, or bytes that are not UTF-8; use another path")
     return resolved
 
 

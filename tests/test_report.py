@@ -203,6 +203,7 @@ def test_a_run_that_has_hardly_begun_gets_a_partial_page(tmp_path, capsys, steps
         (["run", "--out=notes.html"], "notes.html is not a k3jax report"),
         (["run", "--out=run/metrics.jsonl"], "metrics.jsonl is not a k3jax report"),
         (["a\\b"], "has a backslash"),
+        (["caf\udce9"], "not UTF-8"),
         (["run", "--out=run"], "run is a folder"),
         (list(map(str, range(29))), "up to 28 runs"),
     ],

@@ -107,7 +107,7 @@ def _map(lengths: Sequence[AtLength], names: Sequence[str], caption: str = "") -
 
 def _cell(measured: Sequence[TaskAccuracy | DepthAccuracy]) -> Cell:
     if not measured:
-        return Cell("", hint="no question")
+        return Cell("\N{EN DASH}", hint="no question")
     accuracy, chance, questions, interval = _pool(measured)
     gain = max(accuracy - chance, 0) / (1 - chance) if chance < 1 else 0.0
     within = f", 95% interval {interval[0]:.1%} to {interval[1]:.1%}" if interval else ""

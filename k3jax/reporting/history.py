@@ -90,7 +90,7 @@ def _read(name: str, workdir: Folder) -> History:
     run = find_run(workdir)
     layers = run.config.model.layers - 1 + (run.config.mtp_weight > 0)
     numbers, overloads, absent = array.array("d"), array.array("f"), [math.nan] * layers
-    stage_ends, skipped, unreadable, decoder = [], [], 0, msgspec.json.Decoder(Row)
+    stage_ends, skipped, unreadable, decoder = [], [], 0, msgspec.json.Decoder(Row, strict=False)
     for content in workdir.read_all(metrics_files(workdir)):
         for line in io.BytesIO(content.removeprefix(codecs.BOM_UTF8)):
             try:

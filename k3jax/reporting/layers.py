@@ -78,6 +78,9 @@ def residual_weights(histories: Sequence[History]) -> Panel:
         axes.set_yticks([0, *named, blocks + 1], ["emb.", *map(str, named), "open"])
         axes.locator_params("x", integer=True)
         if mixes <= 11:
+            depth = mixes // 2
+            axes.set_xticks([*range(depth), depth - 0.25], [*map(str, range(depth)), "head"])
+            axes.vlines(np.arange(depth) + 0.5, *extent[2:], "white", linewidth=2)
             for (mix, source), weight in np.ma.ndenumerate(np.ma.masked_invalid(weights)):
                 ink, text = (
                     "black" if weight > 0.55 else "white",
