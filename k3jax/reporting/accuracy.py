@@ -82,9 +82,8 @@ def _newest_by_length(history: History) -> list[AtLength]:
     for evaluation in history.evaluations:
         for length in {task.length for task in evaluation.evidence}:
             tasks = [task for task in evaluation.evidence if task.length == length]
-            found[length] = AtLength(
-                length, evaluation.step or 0, length > (evaluation.trained_length or length), tasks
-            )
+            is_beyond_training = length > (evaluation.trained_length or length)
+            found[length] = AtLength(length, evaluation.step or 0, is_beyond_training, tasks)
     return [found[length] for length in sorted(found)]
 
 
@@ -94,15 +93,12 @@ def _map(lengths: Sequence[AtLength], names: Sequence[str], caption: str = "") -
     for found in lengths:
         if tasks := [task for task in found.tasks if task.task in names]:
             depths = ([part for task in tasks for part in task.depths if part.start == start] for start, _ in parts)
-            name = Cell(
-                length_name(found.length) + "*" * found.is_beyond_training, f"step {found.step:,}" * steps_differ
-            )
+            details = [f"step {found.step:,}"] * steps_differ
+            details += [f"{len(tasks)} of {len(names)} tasks"] * (len(tasks) < len(names))
+            name = Cell(length_name(found.length) + "*" * found.is_beyond_training, "\n".join(details))
             rows.append([name, *map(_cell, depths), _cell(tasks), Cell(f"{100 * _pool(tasks).chance:.0f}")])
-    return Table(
-        ["length", *(f"{100 * start:.0f}\N{EN DASH}{100 * stop:.0f}" for start, stop in parts), "all", "chance"],
-        rows,
-        caption,
-    )
+    spans = [f"{100 * start:.0f}\N{EN DASH}{100 * stop:.0f}" for start, stop in parts]
+    return Table(["length", *spans, "all", "chance"], rows, caption)
 
 
 def _cell(measured: Sequence[TaskAccuracy | DepthAccuracy]) -> Cell:
@@ -119,6 +115,5 @@ def _pool(measured: Sequence[TaskAccuracy | DepthAccuracy]) -> Pooled:
     """Every question counts the same."""
     questions, low, high = [part.questions for part in measured], measured[0].accuracy.low, measured[0].accuracy.high
     accuracy, chance = np.average([(part.accuracy.value, part.chance) for part in measured], 0, questions).tolist()
-    return Pooled(
-        accuracy, chance, sum(questions), None if measured[1:] or low is None or high is None else (low, high)
-    )
+    interval = None if measured[1:] or low is None or high is None else (low, high)
+    return Pooled(accuracy, chance, sum(questions), interval)

@@ -5,19 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from markupsafe import Markup
 from matplotlib import ticker
-from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
-from k3jax.config.timeline import Timeline
-from k3jax.reporting import drawing
-from k3jax.reporting.drawing import FAINT, LOOKS, NARROW, SHADE, WIDE, as_svg, new_axes, short
+from k3jax.reporting.drawing import LOOKS, NARROW, WIDE, add_colour_bar, as_svg, new_axes, short
 from k3jax.reporting.history import History
 from k3jax.reporting.panel import Panel, View
 from k3jax.reporting.thinning import POINTS, Thinned, thin
+from k3jax.reporting.token_axis import draw_curves, first_tokens, lay_out_tokens, make_logarithmic, name_stages
 
-NO_STEP = "No step has been logged yet."
+NO_STEP = "No step has logged it yet."
 TOKENS = "tokens trained on"
-LETTER_INCHES = 0.075
 
 
 def loss(histories: Sequence[History]) -> Panel:
@@ -43,7 +40,7 @@ def held_out_loss(histories: Sequence[History]) -> Panel:
     axes = new_axes(TOKENS, "nats a token")
     for points, look in zip(runs, LOOKS, strict=False):
         axes.plot(*np.reshape(points, (-1, 2)).T, clip_on=False, **look.line())
-    _lay_out_tokens(axes, histories)
+    lay_out_tokens(axes, histories)
     return Panel(title, how, [View(chart=as_svg(axes.figure))])
 
 
@@ -62,9 +59,8 @@ def utilisation(histories: Sequence[History]) -> Panel:
         view = _view(histories, "flops_per_s", "FLOPs a second", ticker.EngFormatter(sep=""))
         return Panel("FLOP rate (no MFU)", how, [view])
     how += ", as a share of the devices' peak." + " Runs whose peak is unknown are left out." * (known != rated)
-    return Panel(
-        "Model FLOPs utilisation", how, [_view(histories, "mfu", "MFU", lambda share, _: f"{100 * share:.3g}%")]
-    )
+    view = _view(histories, "mfu", "MFU", lambda share, _: f"{100 * share:.3g}%")
+    return Panel("Model FLOPs utilisation", how, [view])
 
 
 def gradient_norm(histories: Sequence[History]) -> Panel:
@@ -98,16 +94,16 @@ def overload_by_layer(histories: Sequence[History]) -> Panel:
 
     def draw(history: History, curve: Thinned) -> Markup:
         axes, layers = new_axes(TOKENS, "layer", right=0.7), curve.high.shape[1]
-        edges = np.r_[_first_tokens(history.timeline), curve.last_tokens], np.arange(layers + 1) + 0.5
+        edges = np.r_[first_tokens(history.timeline), curve.last_tokens], np.arange(layers + 1) + 0.5
         image = axes.pcolormesh(*edges, np.maximum(curve.high.T, least), norm=norm, cmap="magma_r", rasterized=True)
         axes.xaxis.set_major_formatter(short)
         axes.locator_params("x", nbins=4)
         axes.locator_params("y", integer=True, min_n_ticks=1)
-        drawing.add_colour_bar(axes, image, "load over the mean, minus 1")
+        add_colour_bar(axes, image, "load over the mean, minus 1")
         return as_svg(axes.figure)
 
     views = [
-        View(run, draw(history, curve)) if curve else View(run, note="No step has logged it yet.")
+        View(run, draw(history, curve)) if curve else View(run, note=NO_STEP)
         for run, (history, curve) in enumerate(zip(histories, curves, strict=True))
     ]
     return Panel("Overload by layer", how, views)
@@ -116,14 +112,14 @@ def overload_by_layer(histories: Sequence[History]) -> Panel:
 def _view(histories: Sequence[History], column: str, unit: str, linear: Callable[..., str] | None = None) -> View:
     """With `linear` to name its ticks, the axis starts at 0. Otherwise it is logarithmic."""
     if not any(curves := [thin(history, column) for history in histories]):
-        return View(note="No step has logged it yet.")
+        return View(note=NO_STEP)
     axes = new_axes(TOKENS, unit)
-    _draw_curves(axes, histories, curves)
+    draw_curves(axes, histories, curves)
     if linear:
         axes.set_ylim(0, 1.08 * axes.dataLim.ymax or 1)
         axes.yaxis.set_major_formatter(linear)
     else:
-        _make_logarithmic(axes)
+        make_logarithmic(axes)
     return View(chart=as_svg(axes.figure))
 
 
@@ -135,57 +131,14 @@ def _draw_loss(histories: Sequence[History], curves: Sequence[Thinned | None], s
         failed = np.array(_failures(history), float)
         failed = failed[np.unique(failed // (failed.max(initial=1) / POINTS), return_index=True)[1]]
         axes.plot(failed, np.full_like(failed, 0.97), "x", color=look.colour, transform=along_top, clip_on=False)
-    _draw_curves(axes, histories, curves)
-    _make_logarithmic(axes)
-    _name_stages(axes, histories[0].timeline, inches=size[0] * axes.get_position().width)
+    draw_curves(axes, histories, curves)
+    make_logarithmic(axes)
+    name_stages(axes, histories[0].timeline, inches=size[0] * axes.get_position().width)
     return as_svg(axes.figure)
-
-
-def _draw_curves(axes: Axes, histories: Sequence[History], curves: Sequence[Thinned | None]) -> None:
-    for curve, look in zip(curves, LOOKS, strict=False):
-        if curve:
-            alpha = 0.3 if len(curves) == 1 else 0.16
-            axes.fill_between(curve.tokens, curve.low, curve.high, color=look.colour, alpha=alpha, linewidth=0.7)
-            ends = np.flatnonzero(np.r_[np.diff(curve.stage), 1]).tolist()
-            axes.plot(curve.tokens, curve.mean, markevery=ends, clip_on=False, **look.line())
-    _lay_out_tokens(axes, histories)
-
-
-def _lay_out_tokens(axes: Axes, histories: Sequence[History]) -> None:
-    first = min(_first_tokens(history.timeline) for history in histories)
-    axes.set_xlim(first, max(first + 1, *(history.phase.tokens_after(history.last_step) for history in histories)))
-    for phase in histories[0].timeline.phases[1::2]:
-        axes.axvspan(phase.tokens_before, phase.tokens_after(phase.last_step), color=SHADE, linewidth=0, zorder=0)
-    axes.xaxis.set_major_formatter(short)
-    axes.grid(axis="y")
-
-
-def _make_logarithmic(axes: Axes) -> None:
-    """Unless a value is 0, which that axis cannot show."""
-    if axes.dataLim.ymin > 0:
-        axes.set_yscale("log")
-        drawing.label_logarithmic(axes.yaxis)
-
-
-def _name_stages(axes: Axes, timeline: Timeline, inches: float) -> None:
-    """From the right, where stages are short. A name gives way to the next, and points back at its stage."""
-    (first, last), room = axes.get_xlim(), 1.02
-    for phase in reversed(timeline.phases):
-        start, stop = np.clip([phase.tokens_before, phase.tokens_after(phase.last_step)], first, last)
-        name = phase.stage.name if len(phase.stage.name) <= 12 else f"{phase.stage.name[:11]}…"
-        middle, width = ((start + stop) / 2 - first) / (last - first), (len(name) + 1) * LETTER_INCHES / inches
-        if start < stop and (place := min(middle, room - width / 2)) > -0.1:
-            axes.text(place, 1.065, name, transform=axes.transAxes, ha="center")
-            axes.plot([middle, place], [1, 1.045], transform=axes.transAxes, color=FAINT, linewidth=0.6, clip_on=False)
-            room = place - width / 2
 
 
 def _name_rate(rate: float, _position: object) -> str:
     return np.format_float_scientific(rate, precision=2, trim="-", exp_digits=1) if rate else "0"
-
-
-def _first_tokens(timeline: Timeline) -> int:
-    return timeline.phase_at(0).tokens_before
 
 
 def _held_out(history: History) -> list[tuple[int, float]]:
