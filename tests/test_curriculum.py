@@ -194,6 +194,10 @@ def test_a_run_with_a_users_task_resumes_and_its_weights_load_without_that_code(
     assert re.search(r"picture_recall +[\d.]+% \(chance 26.1%; [\d.]+% with its pictures blanked\)", first.stdout)
     assert {"evidence_accuracy/total", "evidence_blanked/picture_recall"} < set(metrics(tmp_path / "runs/k3")[-1])
     assert "Nothing to do" in run().stdout
+    with pytest.raises(UserError, match="name that file with --config"):
+        k3jax.evaluate("runs/k3")
+    again = as_metrics(k3jax.evaluate("runs/k3", config="mine.py", micro_batch_tokens=128))
+    assert again == pytest.approx({name: metrics(tmp_path / "runs/k3")[-1][name] for name in again}, rel=1e-5)
     (tmp_path / "mine.py").write_text(SMALL_RUN.replace("integers(10", "integers(9"))
     assert "tasks.total.kind is total@" in run().stderr
 

@@ -29,6 +29,12 @@ class Line:
     def join(cls, lines: Sequence["Line"]) -> "Line":
         return cls(lines[0].corpora, np.concatenate([line.extents for line in lines]))
 
+    @classmethod
+    def of(cls, corpus: Corpus) -> "Line":
+        """All its documents."""
+        sizes = corpus.manifest.part_tokens.sum(axis=1)
+        return cls([corpus], np.stack(np.broadcast_arrays(0, np.arange(len(sizes)), 0, sizes), axis=1))
+
     def part(self, start: int, stop: int) -> "Line":
         starts = self.extents[:, 2:3]
         ends = np.clip(starts + [start, stop] - self._starts[:-1, None], starts, self.extents[:, 3:])  # noqa: RUF005

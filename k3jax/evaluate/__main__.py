@@ -1,6 +1,7 @@
 """Measures a model on held-out data: its loss by source and by position, and its accuracy on evidence tasks."""
 
 import argparse
+import contextlib
 import dataclasses
 import os
 import sys
@@ -13,7 +14,7 @@ from k3jax.config.flags import CommandParser
 from k3jax.errors import run_command
 from k3jax.evaluate.request import MAX_LENGTH, Request
 from k3jax.evaluate.table import describe
-from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
+from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, own_place, prepare_virtual_devices
 
 
 def parse_command(arguments: Sequence[str]) -> tuple[str, Request, bool]:
@@ -67,7 +68,8 @@ def evaluate(arguments: Sequence[str]) -> None:
     from k3jax.training.hardware import reuse_host_memory
 
     reuse_host_memory()
-    with cache_compilations(Folder(user_cache())):  # for all runs of one shape
+    # For all runs of one shape. Several hosts would need a cache that they share.
+    with cache_compilations(Folder(user_cache())) if own_place()[1] == 1 else contextlib.nullcontext():
         evaluation = run_evaluation(name, request)
     if is_leader():
         print(msgspec.json.encode(evaluation).decode() if as_json else describe(evaluation), flush=True)

@@ -1,18 +1,35 @@
 """A mesh for each length. Without gradients or an optimiser, far fewer devices will do than training needs."""
 
 import dataclasses
+from collections.abc import Sequence
 
-from k3jax.config.timeline import Phase
+import jax
+
+from k3jax.config import Config
+from k3jax.config.timeline import Phase, Timeline
 from k3jax.errors import UserError
+from k3jax.model.blueprint import Blueprint, with_dtype
+from k3jax.parallel.mesh import order_devices
 from k3jax.parallel.placement import Placement
 from k3jax.planning.candidates import Wishes, meshes, why_none, with_patches
 from k3jax.planning.chips import GIB, Cluster
 from k3jax.planning.estimates import Estimate
 from k3jax.planning.planner import Planner
+from k3jax.training.hardware import present_cluster
+from k3jax.training.kernels import check_kernels
 from k3jax.training.placing import EVALUATION_TOKENS, needs_of
 from k3jax.training.programs import Programs, trace_evaluation
 
-FORWARD_SHARE = 0.5  # of a training step's working memory
+FORWARD_SHARE = 0.3  # of a training step's working memory, as fitted to compiled programs
+
+
+def place_lengths(config: Config, rows: Sequence[int]) -> tuple[list[Placement], Programs]:
+    """For each stage, of which so many rows are scored at a time. All are compiled, the likeliest not to fit first."""
+    phases = [dataclasses.replace(phase, rows=n) for phase, n in zip(Timeline(config).phases, rows, strict=True)]
+    blueprint = Blueprint(config.model, check_kernels(config.model, with_dtype(config.compute)))
+    planner = EvaluationPlanner(config, blueprint, present_cluster())
+    programs = Programs(blueprint, config.optimizer, order_devices(jax.devices(), planner.place(phases[-1]).degrees))
+    return [planner.place(phase, programs) for phase in reversed(phases)][::-1], programs
 
 
 class EvaluationPlanner(Planner):

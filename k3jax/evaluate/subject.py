@@ -1,4 +1,4 @@
-"""The weights to be evaluated, the settings that come with them, and how a request changes those. No JAX."""
+"""The weights to be evaluated, the settings that come with them, and how a request changes those."""
 
 from dataclasses import dataclass, replace
 
@@ -47,6 +47,16 @@ class Subject:
         return cls(
             source, request, config, replace(stage, evidence=evidence), tuple(sorted({*(request.lengths or lengths)}))
         )
+
+    def difference_from_run(self, fingerprint: str) -> str | None:
+        """Why the results, on data with this fingerprint, could not stand beside the run's own."""
+        run, request = self.source.run, self.request
+        if not run or fingerprint != run.corpus_fingerprint or request.all_text:
+            return "this is not its own held-out text"
+        own = Timeline(run.config).phase_at(self.source.steps[0]).stage.name
+        if request.facts or request.symbols or self.stage.name != own:
+            return f"the tasks do not have the settings of its stage {own}"
+        return None
 
     def as_stages(self) -> Config:
         """A run with a stage for each length, so that data, tasks and meshes are checked as for training."""

@@ -37,7 +37,7 @@ def read_evaluations(workdir: Folder) -> list[Evaluation]:
             by_step[step].append(msgspec.json.decode(content, type=Evaluation))
         except (msgspec.DecodeError, UnicodeDecodeError, UserError) as error:
             warn(f"{workdir / name} is left out ({error})")
-    return [_merge(step, by_step[step]) for step in sorted(by_step)]
+    return [msgspec.structs.replace(merge(by_step[step]), step=step) for step in sorted(by_step)]
 
 
 def delete_after(workdir: Folder, step: int) -> None:
@@ -46,12 +46,7 @@ def delete_after(workdir: Folder, step: int) -> None:
         workdir.delete_folder(f"{EVALUATIONS}{later}")
 
 
-def _files(workdir: Folder) -> dict[str, int]:
-    found = (re.fullmatch(rf"{EVALUATIONS}([0-9]+)/[^/]+\.json", name) for name in workdir.names(EVALUATIONS))
-    return {match[0]: int(match[1]) for match in found if match}
-
-
-def _merge(step: int, parts: Sequence[Evaluation]) -> Evaluation:
+def merge(parts: Sequence[Evaluation]) -> Evaluation:
     """Where several measured the same thing, the largest sample stands."""
     texts = _largest(
         ([row for row in part.text if row.length == n] for part in parts for n in {row.length for row in part.text}),
@@ -66,9 +61,12 @@ def _merge(step: int, parts: Sequence[Evaluation]) -> Evaluation:
     )
     probes = max((part.probes for part in parts if part.probes), key=lambda p: (p.tokens, p.length), default=None)
     text = [row for rows in texts for row in rows]
-    return msgspec.structs.replace(
-        parts[0], step=step, text=text, positions=positions, evidence=evidence, probes=probes
-    )
+    return msgspec.structs.replace(parts[0], text=text, positions=positions, evidence=evidence, probes=probes)
+
+
+def _files(workdir: Folder) -> dict[str, int]:
+    found = (re.fullmatch(rf"{EVALUATIONS}([0-9]+)/[^/]+\.json", name) for name in workdir.names(EVALUATIONS))
+    return {match[0]: int(match[1]) for match in found if match}
 
 
 def _largest(entries: Iterable[Entry], key: Callable[[Entry], Any], size: Callable[[Entry], int]) -> list[Entry]:

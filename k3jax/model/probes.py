@@ -33,8 +33,11 @@ def encode_probed(
         if isinstance(mix, Sum):
             return mix(stream, finished)
         mixed, shares = mix.weigh(stream, finished)
-        weights.append(jnp.concatenate([jnp.sum(x[..., 0], axis=(1, 2), where=rows.real) for x in shares]))
+        weights.append(jnp.concatenate(shares)[..., 0])
         return mixed
+
+    def add_up(weights: list[Array]) -> Array:
+        return jnp.sum(jnp.stack(weights), axis=(2, 3), where=rows.real)
 
     def visit(stream: Stream, numbered: tuple[Array, Layer]) -> tuple[Stream, Any]:
         layer, weights = fetch(numbered[1]), list[Array]()
@@ -48,7 +51,7 @@ def encode_probed(
         stream, (log_decay, routing) = layer.run(
             stream, numbered[0], rows.real, model.compute, attend, read=lambda *mix: read(weights, *mix)
         )
-        return stream, (routing and routing.load, log_decay, jnp.stack(weights) if weights else None)
+        return stream, (routing and routing.load, log_decay, add_up(weights) if weights else None)
 
     def by_layer(stacks: Iterable[Array | None]) -> Array:
         return in_layer_order(config, {f"stacks.{i}": stack for i, stack in enumerate(stacks) if stack is not None})
@@ -57,5 +60,5 @@ def encode_probed(
     loads, log_decays, mixes = zip(*outputs, strict=True)
     final = list[Array]()
     hidden = model.final_norm(read(final, model.final_mix, stream, config.residual_blocks))
-    all_mixes = jnp.vstack([by_layer(mixes).reshape(2 * config.layers, -1), *final]) if final else None
+    all_mixes = jnp.vstack([by_layer(mixes).reshape(2 * config.layers, -1), add_up(final)]) if final else None
     return hidden, Activity(rows.real.sum(), by_layer(loads), by_layer(log_decays), all_mixes)
