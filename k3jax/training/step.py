@@ -90,7 +90,10 @@ def evaluation_step(setup: Setup, arrays: Arrays, batch: Batch) -> tuple[Scores,
     def on_each_device(arrays: Arrays, batch: Batch) -> tuple[Scores, Activity]:
         def score(rows: Batch) -> tuple[Scores, Activity]:
             model = setup.blueprint.assemble(arrays)
-            states, activity = encode_probed(model, *_embed(setup, model, rows), _fetcher(setup))
+            # A long row may be nearly all padding. As one document, that would cost its length squared.
+            real, apart = rows.segment_ids != PADDING, -1 - jnp.arange(rows.tokens.shape[1])
+            documents = Rows.of(jnp.where(real, rows.segment_ids, apart), real)
+            states, activity = encode_probed(model, _embed(setup, model, rows), documents, _fetcher(setup))
             losses, predictions = score_tokens(*_with_head(setup, model, states), rows.targets.ravel())
             return Scores(losses[None], predictions[None] == rows.targets), activity
 
@@ -124,7 +127,7 @@ def _objective(setup: Setup, arrays: Arrays, rows: Batch) -> tuple[Float[Array, 
 
 
 def _forward(setup: Setup, model: Model, rows: Batch, look_ahead: bool) -> tuple[Float[Array, "N T D"], Statistics]:
-    fetch, (embedded, documents) = _fetcher(setup), _embed(setup, model, rows)
+    fetch, documents, embedded = _fetcher(setup), _documents(rows.segment_ids), _embed(setup, model, rows)
     hidden, statistics = model.encode(embedded, documents, fetch, setup.remat)
     if not look_ahead:
         return hidden, statistics
@@ -133,11 +136,9 @@ def _forward(setup: Setup, model: Model, rows: Batch, look_ahead: bool) -> tuple
     return jnp.concatenate([hidden, ahead]), statistics
 
 
-def _embed(setup: Setup, model: Model, rows: Batch) -> tuple[Float[Array, "1 T D"], Rows]:
-    documents = _documents(rows.segment_ids)
-    tokens = jnp.where(documents.real, rows.tokens, 0)  # or padding's ids would reach the rounding of its neighbours
-    patches = jax.tree.map(lambda x: x.squeeze(0), rows.patches)
-    return model.embed(tokens, patches, _fetcher(setup), setup.remat), documents
+def _embed(setup: Setup, model: Model, rows: Batch) -> Float[Array, "1 T D"]:
+    tokens = jnp.where(rows.segment_ids != PADDING, rows.tokens, 0)  # or padding's ids would reach others' rounding
+    return model.embed(tokens, jax.tree.map(lambda x: x.squeeze(0), rows.patches), _fetcher(setup), setup.remat)
 
 
 def _with_head(setup: Setup, model: Model, states: Array) -> tuple[Float[Array, "M D"], Float[Array, "D V"]]:
