@@ -30,7 +30,7 @@ TASKS = {
         Task(name="parts", difficulty={"percent": 30, "overlap": 6}),
         Task(name="picture_recall", difficulty={"pixels": 30}),
         Task(name="picture_chain", difficulty={"hops": 2, "pixels": 28}),
-        Task(name="picture_count", difficulty={"most": 4, "pixels": 28}),
+        Task(name="picture_count", difficulty={"most": 5, "pixels": 28}),
         Task(name="motion", difficulty={"frames": 3}),
     )
 }
@@ -55,9 +55,9 @@ def dark_picture(side):
 
 
 @functools.cache
-def samples_of(name):
+def samples_of(name, count=250):
     course = course_of(TASKS[name])
-    return [course.evaluation_sample(text_row(number), number) for number in range(250)]
+    return [course.evaluation_sample(text_row(number), number) for number in range(count)]
 
 
 def solve(row, name, tokenizer=BYTES):
@@ -239,7 +239,7 @@ def test_only_pixels_tell_the_answers_of_picture_tasks(name):
 
 def test_no_single_frame_tells_which_way_a_figure_moves():
     spots = collections.defaultdict(list)
-    for sample in samples_of("motion"):
+    for sample in samples_of("motion", 500):
         for start, picture in sample.row.items:
             spots[sample.drawings[start]].append(frames_of(picture).max(axis=-1) > 100)
     assert len(spots) == 4
