@@ -257,7 +257,7 @@ def test_every_figure_can_be_told_from_the_others(pixels):
 @pytest.mark.parametrize(
     ("name", "facts", "symbols"),
     [("recall", 2, 5), ("chain", 1, 4), ("latest", 1, 5), ("count", 2, 6), ("order", 1, 4), ("picture_recall", 2, 5),
-     ("picture_chain", 1, 4), ("picture_count", 2, 5), ("motion", 2, 5), ("near_miss", 1, 4), ("parts", 1, 4)],
+     ("picture_chain", 1, 4), ("picture_count", 2, 6), ("motion", 2, 5), ("near_miss", 1, 4), ("parts", 1, 4)],
 )  # fmt: skip
 def test_held_out_puzzles_never_occur_in_training(name, facts, symbols):
     """There are so few that luck cannot keep them apart: a second training run meets those of the first."""
