@@ -1,0 +1,1 @@
+"""Each part of the recipe against its alternatives, at equal tokens."""
