@@ -1,23 +1,24 @@
 """The four stages at 1/128 of their lengths: a few minutes on a laptop CPU.
 
-So short a run learns retrieval only if it starts easy and dense, with much of the loss on answers.
+So short a run learns retrieval only if it starts easy and dense: few facts in every row, and most of the loss on answers.
 """
 
-from k3jax.config import Budget, Compute, Config, Evaluation, Evidence, Logging, Stage
+from k3jax.config import Budget, Compute, Config, Evaluation, Evidence, Logging, Optimizer, Stage
 
-FEW_FACTS = Evidence(share=0.75, facts=8, symbols=16, answer_weight=0.5)
-MORE_FACTS = Evidence(share=0.75, facts=16, symbols=16, answer_weight=0.5)
+FEW_FACTS = Evidence(share=1, facts=4, symbols=16, answer_weight=0.7)
+MORE_FACTS = Evidence(share=0.75, facts=16, symbols=16, answer_weight=0.3)
 
 config = Config(
     stages=(
-        Stage(name="64", seq_len=64, share=0.58, batch_tokens=2048, evidence=FEW_FACTS),
-        Stage(name="512", seq_len=512, share=0.16, batch_tokens=2048, evidence=MORE_FACTS),
-        Stage(name="2k", seq_len=2048, share=0.13, batch_tokens=8192, evidence=MORE_FACTS),
-        Stage(name="8k", seq_len=8192, share=0.13, batch_tokens=8192, evidence=MORE_FACTS),
+        Stage(name="64", seq_len=64, share=0.30, evidence=FEW_FACTS),
+        Stage(name="512", seq_len=512, share=0.36, evidence=MORE_FACTS),
+        Stage(name="2k", seq_len=2048, share=0.16, evidence=MORE_FACTS),
+        Stage(name="8k", seq_len=8192, share=0.18, evidence=MORE_FACTS),
     ),
     preset="nano",
     workdir="runs/quickstart",
-    budget=Budget(tokens=1_300_000),
+    budget=Budget(tokens=1_400_000, batch_tokens=2048),
+    optimizer=Optimizer(peak_lr=1e-2),
     compute=Compute(remat="none"),
     evaluation=Evaluation(text_tokens=2**16),
     logging=Logging(every_steps=1),

@@ -9,8 +9,8 @@ config = Config(
     preset="nano",
     model=replace(PRESETS["nano"].model, layers=8, heads=4, kda_head_width=16, content_key_width=16, value_width=16),
     budget=Budget(tokens=400 * 2048, batch_tokens=2048),
-    optimizer=Optimizer(peak_lr=8e-3, warmup=0.05),
+    optimizer=Optimizer(peak_lr=0.016, warmup=0.05),
     compute=Compute(remat="none"),
     evaluation=Evaluation(questions=1),
-    logging=Logging(every_steps=1),
+    logging=Logging(every_steps=1, report=False),
 )

@@ -1,9 +1,10 @@
-"""The loss of a table of trigram counts on a run's held-out text: what the quickstart has to beat."""
+"""The loss of a table of trigram counts on the text of a run's `val_loss`: what the quickstart has to beat."""
 
 import numpy as np
 
-from k3jax.data.lines import Line, Span, pack
+from k3jax.data.lines import Span, pack
 from k3jax.data.pipeline import Pipeline
+from k3jax.data.rows import Row
 
 DISCOUNT = 0.75
 
@@ -11,8 +12,9 @@ DISCOUNT = 0.75
 def trigram_loss(pipeline: Pipeline) -> float:
     """In nats a token. It is fitted on all the training text, with interpolated Kneser-Ney smoothing."""
     size = pipeline.tokenizer.vocab_size
-    seen = _trigrams(pipeline, [shelf.line for shelf in pipeline.shelves])
-    scored = _trigrams(pipeline, [line for text in pipeline.texts.values() for line in text.held_out])
+    lines = [shelf.line for shelf in pipeline.shelves if shelf.line.tokens]
+    seen = np.concatenate([_trigrams(pack([Span(x, 0, x.tokens)], x.tokens, pipeline.tokenizer), size) for x in lines])
+    scored = _trigrams(pipeline.scored.row(0, pipeline.scored.tokens), size)
     # Below the top order, an n-gram counts once for each token that it has followed.
     bigrams = np.unique(seen) % size**2
     unigrams = np.unique(bigrams) % size
@@ -25,12 +27,10 @@ def trigram_loss(pipeline: Pipeline) -> float:
     return float(-np.log(chances).mean())
 
 
-def _trigrams(pipeline: Pipeline, lines: list[Line]) -> np.ndarray:
+def _trigrams(row: Row, size: int) -> np.ndarray:
     """Each target with the two tokens before it, as one number."""
-    rows = [pack([Span(line, 0, line.tokens)], line.tokens, pipeline.tokenizer) for line in lines if line.tokens]
-    tokens, targets, weights = (np.concatenate(field) for field in zip(*(row[:3] for row in rows), strict=True))
-    size = np.int64(pipeline.tokenizer.vocab_size)
-    return ((np.roll(tokens, 1) * size + tokens) * size + targets)[weights > 0]
+    tokens = row.tokens.astype(np.int64)
+    return ((np.roll(tokens, 1) * size + tokens) * size + row.targets)[row.weights > 0]
 
 
 def _count(values: np.ndarray, asked: np.ndarray) -> np.ndarray:
