@@ -69,7 +69,9 @@ class Lab:
             return {row.length: row for row in rows if row.questions >= questions}
 
         if missing := ",".join(str(length) for length in lengths if length not in stored()):
-            self._call("evaluate", str(run.workdir), "--parts=evidence", f"--lengths={missing}", f"--questions={questions}")
+            self._call(
+                "evaluate", str(run.workdir), "--parts=evidence", f"--lengths={missing}", f"--questions={questions}"
+            )
         return [stored()[length] for length in lengths]
 
     def repeat(self, arm: Arm) -> list[Run]:

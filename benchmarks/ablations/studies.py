@@ -76,7 +76,11 @@ def reach(lab: Lab) -> str:
     run, questions = lab.train(QUICKSTART), {8192: 512, 16384: 256, 32768: 128, 65536: 96, 131072: 32}
     found = side_by_side(lambda length: lab.recall(run, [length], questions[length])[0], questions)
     rows = [
-        [f"{x.length:,}", x.questions, *(f"{p:.0%}" for p in (x.accuracy.value, x.accuracy.low, x.accuracy.high, x.chance))]
+        [
+            f"{x.length:,}",
+            x.questions,
+            *(f"{p:.0%}" for p in (x.accuracy.value, x.accuracy.low, x.accuracy.high, x.chance)),
+        ]
         for x in found
     ]
     return _table(["Tokens", "Questions", "Recall", "95% interval, from", "to", "Chance"], rows)
