@@ -1,6 +1,6 @@
 """The four stages at 1/128 of their lengths: a few minutes on a laptop CPU.
 
-So short a run learns retrieval only if it starts easy and dense: few facts in every row, and most of the loss on answers.
+So short a run learns retrieval only if it starts easy and dense: few facts, with most of the loss on answers.
 """
 
 from k3jax.config import Budget, Compute, Config, Evaluation, Evidence, Logging, Optimizer, Stage

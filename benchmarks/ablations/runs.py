@@ -16,7 +16,8 @@ from k3jax.evaluation.saved import read_evaluations
 from k3jax.storage import Folder
 from k3jax.training.metrics import Row, read_rows
 
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 @dataclass(frozen=True)

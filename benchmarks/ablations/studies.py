@@ -63,7 +63,7 @@ def curriculum(lab: Lab) -> str:
 
     def describe(name: str) -> list[str]:
         runs = lab.repeat(arms[name])
-        recalls = np.transpose(side_by_side(measure, runs))
+        recalls = np.array(side_by_side(measure, runs)).T
         return [name, *(_spread(100 * recall, ".0f") for recall in recalls), _spread([run.loss for run in runs], ".3f")]
 
     pipeline = load_data(parse_command([f"--config={QUICKSTART.config}", *lab.data_flags])[0])[1]
