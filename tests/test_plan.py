@@ -183,6 +183,7 @@ def test_a_stage_s_settings_outrank_the_run_s():
 
 def test_stages_of_one_shape_share_their_room_for_patches_and_text_alone_has_none():
     budgets = {"stages.512.patches.row": 40, "stages.64.patches.row": 24, "compute.micro_batch_tokens": 2048}
+    budgets["stages.2k.seq_len"] = 4096  # or it has that shape too
     planner, phases = planner_for("nano", "h100", 1, "quickstart.py", **budgets)
     rooms = [planner.choose(phase).estimate.placement.patches for phase in phases]
     assert rooms == [Capacity(total=32 * 24, item=40)] * 2 + [None] * 2

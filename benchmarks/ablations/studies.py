@@ -14,6 +14,12 @@ from k3jax.training.fitting import load_data
 
 TEXT, MANY_EXPERTS = (Arm(Path(__file__).with_name(name)) for name in ("text.py", "many_experts.py"))
 QUICKSTART = Arm(Path(curricula.__file__).with_name("quickstart.py"))
+CURRICULA = {
+    "The curriculum": QUICKSTART,
+    "Windows of at most 512": QUICKSTART.but("stages.2k.seq_len", 512).but("stages.8k.seq_len", 512),
+    "No evidence rows past 512": QUICKSTART.but("stages.2k.evidence.share", 0).but("stages.8k.evidence.share", 0),
+    "No evidence rows at all": QUICKSTART.but("evidence_rows", False),
+}
 RATE = "optimizer.peak_lr"
 
 
@@ -50,24 +56,18 @@ def many_experts(lab: Lab) -> str:
 
 def curriculum(lab: Lab) -> str:
     """Recall by length after the quickstart's curriculum, and after as many tokens without one of its parts."""
-    arms = {
-        "The curriculum": QUICKSTART,
-        "Windows of at most 512": QUICKSTART.but("stages.2k.seq_len", 512).but("stages.8k.seq_len", 512),
-        "No evidence rows past 512": QUICKSTART.but("stages.2k.evidence.share", 0).but("stages.8k.evidence.share", 0),
-        "No evidence rows at all": QUICKSTART.but("evidence_rows", False),
-    }
 
     def measure(run: Run) -> list[float]:
         rows = *lab.recall(run, [512, 2048, 8192], questions=256), *lab.recall(run, [32768], questions=64)
         return [row.accuracy.value for row in rows]
 
     def describe(name: str) -> list[str]:
-        runs = lab.repeat(arms[name])
+        runs = lab.repeat(CURRICULA[name])
         recalls = np.array(side_by_side(measure, runs)).T
         return [name, *(_spread(100 * recall, ".0f") for recall in recalls), _spread([run.loss for run in runs], ".3f")]
 
     pipeline = load_data(parse_command([f"--config={QUICKSTART.config}", *lab.data_flags])[0])[1]
-    rows = [*side_by_side(describe, arms), ["A trigram table", "", "", "", "", f"{trigram_loss(pipeline):.3f}"]]
+    rows = [*side_by_side(describe, CURRICULA), ["A trigram table", "", "", "", "", f"{trigram_loss(pipeline):.3f}"]]
     return _table(["", "Recall at 512, %", "2,048", "8,192", "32,768", "Loss"], rows)
 
 

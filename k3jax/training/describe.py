@@ -6,6 +6,7 @@ import jax
 from tabulate import tabulate
 
 from k3jax.config import Config
+from k3jax.config.loading import flatten
 from k3jax.config.timeline import Phase
 from k3jax.data.epochs import describe_epochs
 from k3jax.optim.schedule import learning_rate
@@ -15,6 +16,12 @@ from k3jax.training.resuming import Resumption, spell
 from k3jax.units import count
 
 SLOW_SECONDS = 3600
+RECIPE = {
+    "model.residuals": "attention",
+    "optimizer.by_head": True,
+    "optimizer.balancing": "quantile",
+    "evidence_rows": True,
+}
 
 
 def facts(job: Job) -> dict[str, str]:
@@ -26,6 +33,7 @@ def facts(job: Job) -> dict[str, str]:
     tower = f", vision {compute.vision_attention_backend}" if model.vision else ""
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     parts = [", a vision tower"] * bool(model.vision) + [", multi-token prediction"] * bool(config.mtp_weight)
+    ablations = {"Ablations": ", ".join(changed)} if (changed := _ablations(config)) else {}
     return {
         "Model": f"{config.preset}: {model.layers} layers ({model.layers - mla_layers} KDA, {mla_layers} MLA), "
         f"width {model.width}, {model.experts_per_token} of {model.experts} experts a token{''.join(parts)}",
@@ -36,7 +44,13 @@ def facts(job: Job) -> dict[str, str]:
         "Optimiser": f"{config.optimizer.name}, peak rate {config.optimizer.peak_lr:g}",
         "Data": source,
         "Tokenizer": f"{tokenizer.name}, with a vocabulary of {model.vocab_size:,}",
+        **ablations,
     }
+
+
+def _ablations(config: Config) -> list[str]:
+    settings = flatten(config)
+    return [f"{name}={settings[name]}" for name, usual in RECIPE.items() if settings[name] != usual]
 
 
 def describe(job: Job) -> str:
