@@ -134,7 +134,9 @@ def test_the_pictures_of_layers_hold_the_measured_numbers(page, evaluated):
     shown = page.picture("Attention-residual weights")
     for column, mix in zip(shown.swapaxes(0, 1), probes.mixes, strict=True):
         weights = [mix.embedding, *mix.blocks, mix.running]
-        np.testing.assert_array_equal(column[column[:, 3] > 0], colormaps["viridis"](weights, bytes=True))
+        np.testing.assert_array_equal(
+            column[column[:, 3] > 0], colormaps["viridis"](1 + np.log10(weights) / 3, bytes=True)
+        )
 
 
 def test_thinning_keeps_every_extreme_and_each_stage_apart(tmp_path):
@@ -172,9 +174,10 @@ def test_several_runs_show_how_they_differ(tmp_path, monkeypatch):
     report(["x/run", "y/run/", "new", "./x/run"])
     page = Page(tmp_path / "comparison.html")
     assert page.table("Settings that differ") == [
-        ["setting", "x/run", "y/run", "new"],
-        ["seed", "0", "3", "0"],
-        ["model.residuals", "attention", "plain", "attention"],
+        ["run", "seed", "model.residuals"],
+        ["x/run", "0", "attention"],
+        ["y/run", "3", "plain"],
+        ["new", "0", "attention"],
     ]
     notes = [figure.findtext("p") for figure in page.section("Attention-residual weights").iter("figure")]
     assert [note.split()[0] for note in notes] == ["Step", "This", "No"]

@@ -59,7 +59,7 @@ class Look(NamedTuple):
         return {"color": self.colour, "marker": self.marker, "linestyle": self.dashes}
 
     def hollow(self) -> dict[str, Any]:
-        return self.line() | {"linestyle": "none", "markerfacecolor": "white"}
+        return self.line() | {"linestyle": "none", "markerfacecolor": "none"}
 
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#222222", "#e69f00", "#56b4e9")

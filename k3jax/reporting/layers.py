@@ -12,7 +12,8 @@ from k3jax.reporting.drawing import FAINT, LOOKS, add_colour_bar, as_svg, new_ax
 from k3jax.reporting.history import History
 from k3jax.reporting.panel import Panel, View
 
-NOT_EVALUATED = "No evaluation has measured it yet. One comes at each stage's end, or with python -m k3jax.evaluate."
+NOT_EVALUATED = "No evaluation has measured it yet. One comes at each stage's end."
+LEAST_WEIGHT = 1e-3
 
 
 def expert_load(histories: Sequence[History]) -> Panel:
@@ -62,8 +63,8 @@ def horizons(histories: Sequence[History]) -> Panel:
 
 def residual_weights(histories: Sequence[History]) -> Panel:
     how = (
-        "A column is the mean mixture that a layer's attention, then its MLP, reads; the last is the head's. "
-        "It adds up to 1 over the embedding, the finished blocks and the open one."
+        "A column is the mean mixture of the embedding and the blocks that a layer's attention, then its MLP, reads. "
+        "Blocks are not normalised, so a small weight can matter."
     )
 
     def draw(_run: int, _evaluation: Evaluation, probes: Probes) -> Markup:
@@ -73,21 +74,19 @@ def residual_weights(histories: Sequence[History]) -> Panel:
         )
         axes = new_axes("layer that reads", "block that is read", right=0.7)
         extent = -0.5, mixes / 2 - 0.5, -0.5, blocks + 1.5
-        image = axes.imshow(weights.T, "viridis", vmin=0, vmax=1, extent=extent)
+        image = axes.imshow(weights.T.clip(LEAST_WEIGHT), "viridis", LogNorm(LEAST_WEIGHT, 1), extent=extent)
         named = range(1, blocks + 1, -(-blocks // 10) or 1)
         axes.set_yticks([0, *named, blocks + 1], ["emb.", *map(str, named), "open"])
         axes.locator_params("x", integer=True)
         if mixes <= 11:
             depth = mixes // 2
             axes.set_xticks([*range(depth), depth - 0.25], [*map(str, range(depth)), "head"])
-            axes.vlines(np.arange(depth) + 0.5, *extent[2:], "white", linewidth=2)
+            axes.vlines(np.arange(depth) + 0.5, *extent[2:], "white", linewidth=1.2)
             for (mix, source), weight in np.ma.ndenumerate(np.ma.masked_invalid(weights)):
-                ink, text = (
-                    "black" if weight > 0.55 else "white",
-                    f"{weight:.2f}".removeprefix("0").replace("1.00", "1"),
-                )
-                axes.text(mix / 2 - 0.25, source, text, color=ink, ha="center", va="center", size=7.5)
-        add_colour_bar(axes, image, "weight")
+                text = f"{weight:.{3 if weight < 0.01 else 2}f}".strip("0").rstrip(".") or "0"
+                ink = "black" if weight > 0.05 else "white"
+                axes.text(mix / 2 - 0.25, source, text, color=ink, ha="center", va="center", size=6.5)
+        add_colour_bar(axes, image, "weight").set_ticks([LEAST_WEIGHT, 0.01, 0.1, 1], ["≤.001", ".01", ".1", "1"])
         return as_svg(axes.figure)
 
     views = [

@@ -1,5 +1,6 @@
 """The panels in their order, set into the template."""
 
+import dataclasses
 import datetime
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import jinja2
 from k3jax.reporting import accuracy, curves, held_out, layers
 from k3jax.reporting.drawing import LOOKS, draw_key, styled
 from k3jax.reporting.history import History
+from k3jax.reporting.panel import Panel, View
 from k3jax.reporting.summary import settings, summarise
 
 PANELS = (
@@ -40,7 +42,7 @@ def render(histories: Sequence[History]) -> str:
         lstrip_blocks=True,
     )
     with styled():
-        panels = [make(histories) for make in PANELS]
+        panels = [_say_once(make(histories)) for make in PANELS]
         keys = [draw_key(look) for look in LOOKS[: len(histories)]]
     differing, shared = settings(histories)
     return environment.get_template("page.html").render(
@@ -51,3 +53,10 @@ def render(histories: Sequence[History]) -> str:
         shared=shared,
         written=f"{datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M} UTC",
     )
+
+
+def _say_once(panel: Panel) -> Panel:
+    """If no run has anything to show, and all for the same reason."""
+    if any(view.chart or view.table or view.note != panel.views[0].note for view in panel.views):
+        return panel
+    return dataclasses.replace(panel, views=[View(note=panel.views[0].note)])

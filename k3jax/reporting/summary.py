@@ -60,9 +60,16 @@ def settings(histories: Sequence[History]) -> tuple[Table, Table]:
     values = {name: [_spell(run[name]) if name in run else "absent" for run in runs] for name in names}
     if len(corpora := dict.fromkeys(history.run.corpus_fingerprint for history in histories)) > 1:
         values["(the text itself)"] = [f"corpus {list(corpora).index(h.run.corpus_fingerprint) + 1}" for h in histories]
-    differing = [list(map(Cell, (name, *found))) for name, found in values.items() if len(set(found)) > 1]
-    shared = [[Cell(name), Cell(found[0])] for name, found in values.items() if len(set(found)) == 1]
-    return Table(["setting", *(history.name for history in histories)], differing), Table(["setting", "value"], shared)
+    differing = [[name, *found] for name, found in values.items() if len(set(found)) > 1]
+    shared = [[name, found[0]] for name, found in values.items() if len(set(found)) == 1]
+    grid = [["setting", *(history.name for history in histories)], *differing]
+    if 0 < len(differing) < len(histories):  # whichever are more go down the page
+        grid = [list(column) for column in zip(["run", *grid[0][1:]], *differing, strict=True)]
+    return _table(*grid), _table(["setting", "value"], *shared)
+
+
+def _table(heading: list[str], *rows: list[str]) -> Table:
+    return Table(heading, [list(map(Cell, row)) for row in rows])
 
 
 def _notes(history: History) -> list[str]:
