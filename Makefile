@@ -33,6 +33,6 @@ $(BIN)/uv:
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/.dev .venv/.cuda .venv/.tpu: .venv/.%: .venv/.runtime
+.venv/.dev .venv/.cuda .venv/.tpu .venv/.wandb: .venv/.%: .venv/.runtime
 	$(INSTALL) --editable '.[$*]'
 	@touch $@

@@ -47,7 +47,7 @@ def import_weights(folder: str) -> None:
     import jax
 
     from k3jax.pretrained import read_weights, stored_blueprint
-    from k3jax.sources import find_weights
+    from k3jax.weight_sources import find_weights
 
     source, sharding = find_weights(folder), jax.sharding.SingleDeviceSharding(jax.devices()[0])
     variables = stored_blueprint(source).variables

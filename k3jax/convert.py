@@ -24,7 +24,7 @@ def convert(arguments: Sequence[str]) -> str:
         parser.error(f"--shard_gb should be above 0 (got {flags.shard_gb})")
     if not flags.destination.strip():
         parser.error("DESTINATION is empty")
-    from k3jax.sources import find_weights
+    from k3jax.weight_sources import find_weights
 
     source = find_weights(flags.source)
     from k3jax.exporting import export  # slow to import, so only once the flags are right

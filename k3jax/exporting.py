@@ -11,13 +11,13 @@ from k3jax.hf.reading import Release, bands
 from k3jax.hf.writing import Tensor, check_free, plan_shards, plan_tensors, write_folder
 from k3jax.large_files import LargeFiles
 from k3jax.pretrained import stored_blueprint
-from k3jax.sources import WeightSource
 from k3jax.storage import Folder
 from k3jax.tokenizers import Bytes
 from k3jax.tokenizers.byte_files import byte_tokenizer_files
 from k3jax.training.checkpoints import first_sound
 from k3jax.training.slices import Slices
 from k3jax.training.workdir import CHECKPOINTS, RUN_FILE, saved_tokenizer
+from k3jax.weight_sources import WeightSource
 
 WEIGHT_FILES = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf")
 MAX_COMPANION_BYTES = 2**28

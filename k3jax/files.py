@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
+from k3jax.errors import UserError
 from k3jax.storage import GCS, Folder
 
 READ_AHEAD_BYTES = 2**22
@@ -42,6 +43,15 @@ def locate(path: str) -> tuple[Folder, str]:
         bucket, _, name = path.removeprefix(GCS).partition("/")
         return _folder(GCS + bucket), name
     return _folder(os.path.dirname(path)), os.path.basename(path)
+
+
+def locate_file(path: str | os.PathLike[str], advice: str) -> tuple[Folder, str]:
+    """As `locate`, for a path as a user gives it. A folder is refused."""
+    whole = Folder(path)
+    folder, name = locate(str(whole))
+    if not name or os.fspath(path).endswith("/") or (whole.local and whole.local.is_dir()):
+        raise UserError(f"{path} is a folder{advice}")
+    return folder, name
 
 
 _folder = functools.lru_cache(maxsize=1024)(Folder)

@@ -13,8 +13,8 @@ from k3jax.model.blueprint import Arrays, Blueprint
 from k3jax.model.decoder import Model
 from k3jax.parallel.hosts import on_all_hosts, on_leader
 from k3jax.parallel.room import check_room, shard_bytes
-from k3jax.sources import WeightSource, find_weights
 from k3jax.storage import Folder
+from k3jax.weight_sources import WeightSource, find_weights
 
 DTYPES = ("float32", "bfloat16")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from k3jax.config.flags import CommandParser
 from k3jax.errors import UserError, run_command, warn
-from k3jax.files import locate, read_file
+from k3jax.files import locate_file, read_file
 from k3jax.reporting.history import read_histories
 from k3jax.storage import Folder
 from k3jax.training.workdir import REPORT_FILE
@@ -24,7 +24,8 @@ def report(arguments: Sequence[str]) -> None:
     workdirs = list({str(workdir): workdir for workdir in map(Folder, flags.runs)}.values())
     if len(workdirs) > MAX_RUNS:
         parser.error(f"a page holds up to {MAX_RUNS} runs (got {len(workdirs)})")
-    folder, name = _destination(flags.out or (COMPARISON_FILE if workdirs[1:] else workdirs[0] / REPORT_FILE))
+    out = flags.out or (COMPARISON_FILE if workdirs[1:] else workdirs[0] / REPORT_FILE)
+    folder, name = locate_file(out, f"; give --out a file's name, such as {REPORT_FILE}")
 
     histories = read_histories(workdirs)
     if not (read_file(folder / name, len(OPENING)) or OPENING).startswith(OPENING):
@@ -36,13 +37,6 @@ def report(arguments: Sequence[str]) -> None:
 
     folder.write(name, OPENING + render(histories).encode(errors="replace"))
     print(f"The report is {folder / name}")
-
-
-def _destination(path: str) -> tuple[Folder, str]:
-    folder, name = locate(str(Folder(path)))
-    if not name or path.endswith("/") or (folder.local and (folder.local / name).is_dir()):
-        raise UserError(f"{path} is a folder; give --out a file's name, such as {REPORT_FILE}")
-    return folder, name
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from k3jax.config.flags import ConfigParser
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.errors import UserError, run_command, suggest
-from k3jax.sources import stored_or_default_preset
 from k3jax.storage import Folder
 from k3jax.training.workdir import read_run
+from k3jax.weight_sources import stored_or_default_preset
 
 if TYPE_CHECKING:
     from k3jax.data.pipeline import Pipeline

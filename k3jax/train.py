@@ -12,8 +12,8 @@ from k3jax.config import Config
 from k3jax.config.flags import ConfigParser
 from k3jax.errors import CRASHED, Stopped, UserError, after, run_command
 from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
-from k3jax.sources import stored_or_default_preset
 from k3jax.training.resuming import Request
+from k3jax.weight_sources import stored_or_default_preset
 
 SECONDS_TO_EXIT = 5
 

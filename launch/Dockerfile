@@ -1,7 +1,7 @@
 # From the clone's root: docker build --platform=linux/amd64 -f launch/Dockerfile --build-arg EXTRA=tpu -t IMAGE .
 FROM python:3.12
 
-# tpu or cuda. The cuda extra brings CUDA 13 as wheels, so a node supplies only the driver.
+# tpu or cuda, or with Weights & Biases as in tpu,wandb. The cuda extra brings CUDA 13 as wheels, so a node supplies only the driver.
 ARG EXTRA=tpu
 WORKDIR /k3jax
 

@@ -12,7 +12,7 @@ from k3jax.large_files import LargeFiles
 from k3jax.parallel.hosts import join_hosts
 from k3jax.parallel.mesh import Degrees, make_mesh, partition_spec
 from k3jax.pretrained import read_weights, stored_blueprint
-from k3jax.sources import find_weights
+from k3jax.weight_sources import find_weights
 
 join_hosts()
 source, mesh = find_weights(sys.argv[1]), make_mesh(Degrees(fsdp=2, expert=2), jax.devices())

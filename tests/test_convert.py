@@ -33,7 +33,6 @@ from k3jax.hf.shards import INDEX_FILE
 from k3jax.model.blueprint import Blueprint
 from k3jax.parallel.mesh import Degrees, make_mesh
 from k3jax.pretrained import read_weights, stored_blueprint
-from k3jax.sources import find_weights
 from k3jax.storage import Folder
 from k3jax.tokenizers import Bytes, load_tokenizer, store_tokenizer
 from k3jax.train import parse_command
@@ -41,6 +40,7 @@ from k3jax.training import checkpoints
 from k3jax.training.starting import check_weights, find_first_weights, first_weights
 from k3jax.training.state import Setup, TrainState
 from k3jax.training.workdir import Run, read_run, write_run
+from k3jax.weight_sources import find_weights
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 

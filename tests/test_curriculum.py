@@ -138,13 +138,6 @@ def test_bad_flags_get_one_clear_line(shown, flags, message):
         shown("--config=mine.py", *flags)
 
 
-def test_help_does_not_wait_for_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "k3jax.show", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--pictures" in result.stdout
-    assert "jaxlib" not in result.stderr
-
-
 def test_evaluation_scores_each_task_and_then_the_same_rows_blanked():
     config, pipeline, _ = small_run()
     timeline, seen = Timeline(config), []

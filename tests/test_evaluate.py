@@ -25,8 +25,8 @@ from k3jax.evaluate.subject import Subject
 from k3jax.evaluate.table import describe
 from k3jax.evaluation.results import Evaluation
 from k3jax.evaluation.saved import read_evaluations
-from k3jax.sources import find_weights
 from k3jax.storage import Folder
+from k3jax.weight_sources import find_weights
 
 COMMAND = [sys.executable, "-m", "k3jax.evaluate"]
 SMALL = {"micro_batch_tokens": 64}

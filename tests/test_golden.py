@@ -17,7 +17,7 @@ from k3jax.model.blueprint import Blueprint
 from k3jax.model.decoder import Model, Rows
 from k3jax.model.placeholders import expand, split_pictures
 from k3jax.pretrained import blueprint_of
-from k3jax.sources import find_weights
+from k3jax.weight_sources import find_weights
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
 EXPECTED = load_file(GOLDEN / "expected.safetensors")

@@ -160,3 +160,4 @@ def test_the_wheel_trains_the_1m_curriculum_from_any_folder(home, tmp_path):
     first, last = metrics(tmp_path / "runs/k3")
     assert (last["step"], last["seq_len"]) == (8, 8192)
     assert last["loss"] < first["loss"] - 0.2
+    assert "<svg" in (tmp_path / "runs/k3/report.html").read_text()

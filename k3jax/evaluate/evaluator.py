@@ -26,8 +26,8 @@ from k3jax.evaluation.text import loss_by_position, loss_by_source
 from k3jax.evidence.course import Course
 from k3jax.evidence.setter import TooShortError
 from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_leader, wait_for_hosts
-from k3jax.sources import find_weights
 from k3jax.training.fitting import Loaded, load_data
+from k3jax.weight_sources import find_weights
 
 EACH_HOST_S_OWN = ("data", "tokenizer")  # their fingerprints are compared instead
 

@@ -9,9 +9,9 @@ from k3jax.evaluation.saved import as_file
 from k3jax.model.blueprint import Arrays
 from k3jax.parallel.hosts import on_leader
 from k3jax.pretrained import read_step
-from k3jax.sources import WeightSource, find_weights
 from k3jax.storage import Folder, brief
 from k3jax.training.workdir import read_run
+from k3jax.weight_sources import WeightSource, find_weights
 
 READ_ATTEMPTS = 3
 

@@ -11,7 +11,7 @@ from k3jax.errors import UserError, suggest
 from k3jax.evaluate.request import Request
 from k3jax.evidence import picture_tasks
 from k3jax.evidence.setter import BUILT_IN
-from k3jax.sources import WeightSource
+from k3jax.weight_sources import WeightSource
 
 WITHOUT_A_RUN = Config(stages=(Stage(name="8k", seq_len=8192, share=1),))
 UNASKED = Evidence(facts=1)  # a stage needs a task, and this one fits any length

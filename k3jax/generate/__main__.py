@@ -20,7 +20,7 @@ from k3jax.parallel.hosts import (
     on_leader,
     prepare_virtual_devices,
 )
-from k3jax.sources import find_weights
+from k3jax.weight_sources import find_weights
 
 GENERATOR_FLAGS = ("tokenizer", "dtype", "group_size", "chunk_tokens", "max_patches")
 

@@ -13,9 +13,9 @@ from k3jax.model.blueprint import MTP, Arrays, Blueprint, with_dtype
 from k3jax.model.decoder import Model
 from k3jax.parallel.hosts import on_all_hosts, on_leader
 from k3jax.pretrained import blueprint_of, read_weights
-from k3jax.sources import find_weights
 from k3jax.tokenizers import Tokenizer
 from k3jax.training.workdir import saved_tokenizer
+from k3jax.weight_sources import find_weights
 
 
 class Origin(NamedTuple):

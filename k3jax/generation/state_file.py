@@ -15,10 +15,10 @@ import safetensors.numpy
 import xxhash
 
 from k3jax.errors import UserError, check_version
-from k3jax.files import locate
-from k3jax.storage import Folder
+from k3jax.files import locate_file
 
 FORMAT_VERSION = 1
+NOT_A_FILE = ", but a decode state is a file"
 VERSION, HEADER, CHECKSUM = "k3jax_decode_state", "header", "checksum"
 DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "I32": np.int32, "U8": np.uint8}
 
@@ -30,7 +30,7 @@ def write(path: str | os.PathLike[str], header: Any, arrays: Mapping[str, np.nda
         HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8),
     }
     content = safetensors.numpy.save(stored | {CHECKSUM: np.frombuffer(_checksum(stored), np.uint8)})
-    folder, name = _locate(path)
+    folder, name = locate_file(path, NOT_A_FILE)
     if overwrite:
         folder.wait(folder.start_write(name, content), timeout=None)
     elif not folder.replace(name, check_absent(path), content, timeout=None):
@@ -38,7 +38,7 @@ def write(path: str | os.PathLike[str], header: Any, arrays: Mapping[str, np.nda
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
-    folder, name = _locate(path)
+    folder, name = locate_file(path, NOT_A_FILE)
     if (content := folder.read_versioned(name, timeout=None).content) is None:
         raise UserError(f"the decode state {path} does not exist")
     try:
@@ -56,18 +56,10 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
 
 def check_absent(path: str | os.PathLike[str]) -> bytes:
     """The version that the file has while it is absent."""
-    folder, name = _locate(path)
+    folder, name = locate_file(path, NOT_A_FILE)
     if name in folder.names(name) or (found := folder.read_versioned(name)).content is not None:
         raise UserError(f"{path} already exists; choose another name for the state")
     return found.version
-
-
-def _locate(path: str | os.PathLike[str]) -> tuple[Folder, str]:
-    whole = Folder(path)
-    folder, name = locate(str(whole))
-    if not name or (whole.local and whole.local.is_dir()):
-        raise UserError(f"{path} is a folder, but a decode state is a file")
-    return folder, name
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> bytes:

@@ -7,7 +7,8 @@ from tabulate import tabulate
 
 from k3jax.parallel.mesh import Degrees
 from k3jax.planning.chips import GIB
-from k3jax.training.describe import count, duration
+from k3jax.training.describe import duration
+from k3jax.units import count
 
 
 def as_text(plan: dict[str, Any]) -> str:

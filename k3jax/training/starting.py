@@ -12,12 +12,12 @@ from k3jax.hf.reading import Release
 from k3jax.model.blueprint import MTP, VISION, Arrays, Blueprint, check_shapes
 from k3jax.parallel.hosts import is_leader
 from k3jax.pretrained import read_weights, stored_blueprint
-from k3jax.sources import WeightSource, find_weights
 from k3jax.training import checkpoints
 from k3jax.training.hardware import compiler_options
 from k3jax.training.job import Job
 from k3jax.training.progress import say
 from k3jax.training.state import Setup, TrainState
+from k3jax.weight_sources import WeightSource, find_weights
 
 # What either the run or its first weights may lack, by how its variables' names begin.
 OPTIONAL_PARTS = {VISION: "vision tower", MTP: "multi-token prediction"}
