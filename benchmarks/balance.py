@@ -68,7 +68,7 @@ def analyse(job: Job, model: Model, phase: Phase, logged: list[float]) -> dict[s
     for _ in range(10):
         _, hindsight = route(pooled, hindsight, chosen)
 
-    def overload(scores: np.ndarray, adapts: bool) -> float:
+    def mean_overload(scores: np.ndarray, adapts: bool) -> float:
         bias, overloads = hindsight, []
         for batch in np.split(scores, len(steps), axis=1):
             worst, following = route(batch, bias, chosen)
@@ -81,8 +81,8 @@ def analyse(job: Job, model: Model, phase: Phase, logged: list[float]) -> dict[s
         "rows a step": phase.rows,
         "uniform": uniform,
         "in training": np.mean(logged[len(logged) // 2 :]) / uniform,
-        "one bias fitted in hindsight": overload(pooled, adapts=False),
-        "balancing, tokens shuffled": overload(rng.permutation(pooled, axis=1), adapts=True),
+        "one bias fitted in hindsight": mean_overload(pooled, adapts=False),
+        "balancing, tokens shuffled": mean_overload(rng.permutation(pooled, axis=1), adapts=True),
     }
 
 

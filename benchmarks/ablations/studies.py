@@ -38,7 +38,7 @@ def loss(lab: Lab) -> str:
 
     results = side_by_side(measure, arms)
     rows = [
-        [name, tried, _spread(losses, ".3f"), _spread(losses - results[0][0], "+.3f") if number else ""]
+        [name, tried, _spread(losses, ".3f"), _spread(losses - results[0][0], "+z.3f") if number else ""]
         for number, (name, (losses, tried)) in enumerate(zip(arms, results, strict=True))
     ]
     return _table(["", "Loss by peak rate, seed 0", "Loss at the best", "Minus the recipe's, seed by seed"], rows)
