@@ -43,15 +43,14 @@ def router_scores(model: Model, tokens: jax.Array, segment_ids: jax.Array) -> ja
     return jnp.stack(scores)
 
 
-def route(scores: np.ndarray, bias: np.ndarray, chosen: int) -> tuple[float, np.ndarray]:
-    """A batch's overload, and the bias that Quantile Balancing takes from it."""
+def route(scores: np.ndarray, bias: np.ndarray, chosen: int) -> tuple[np.ndarray, np.ndarray]:
+    """A batch's overload in each layer, and the bias that Quantile Balancing takes from it."""
     biased = scores + bias[:, None]
     passed_over = np.sort(biased)[..., -chosen - 1, None]
     margins, real = jnp.asarray(passed_over - scores), jnp.ones(scores.shape[:2], bool)
     histogram = jax.vmap(margin_histogram)(margins, jnp.asarray(bias), real)
-    return float(overload((biased > passed_over).sum(axis=1))), np.asarray(
-        balance(jnp.asarray(bias), histogram, chosen)
-    )
+    loads = (biased > passed_over).sum(axis=1)
+    return np.asarray(overload(loads)), np.asarray(balance(jnp.asarray(bias), histogram, chosen))
 
 
 def analyse(job: Job, model: Model, phase: Phase, logged: list[float]) -> dict[str, object]:
@@ -68,21 +67,22 @@ def analyse(job: Job, model: Model, phase: Phase, logged: list[float]) -> dict[s
     for _ in range(10):
         _, hindsight = route(pooled, hindsight, chosen)
 
-    def mean_overload(scores: np.ndarray, adapts: bool) -> float:
+    def by_step_and_layer(scores: np.ndarray, adapts: bool) -> np.ndarray:
         bias, overloads = hindsight, []
         for batch in np.split(scores, len(steps), axis=1):
             worst, following = route(batch, bias, chosen)
             bias = following if adapts else bias
             overloads.append(worst)
-        return np.mean(overloads[1:]) / uniform
+        return np.array(overloads[1:]) / uniform
 
+    shuffled = by_step_and_layer(rng.permutation(pooled, axis=1), adapts=True)
     return {
         "stage": phase.stage.name,
         "rows a step": phase.rows,
         "uniform": uniform,
         "in training": np.mean(logged[len(logged) // 2 :]) / uniform,
-        "one bias fitted in hindsight": mean_overload(pooled, adapts=False),
-        "balancing, tokens shuffled": mean_overload(rng.permutation(pooled, axis=1), adapts=True),
+        "one bias fitted in hindsight": by_step_and_layer(pooled, adapts=False).max(axis=1).mean(),
+        "balancing, tokens shuffled, by layer": ", ".join(f"{x:.1f}" for x in shuffled.mean(axis=0)),
     }
 
 
