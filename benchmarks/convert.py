@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks.training_step import run
+from benchmarks.processes import run
 from k3jax.config import PRESETS, ModelConfig
 from k3jax.hf.shards import read_headers
 from k3jax.large_files import LargeFiles
@@ -75,7 +75,7 @@ def peaks(model: ModelConfig, folder: Path) -> dict[tuple[str, str], float]:
         ("bfloat16", "arrays"): call("import_weights", f"{folder}/bfloat16"),
         ("mxfp4", "arrays"): call("import_weights", f"{folder}/mxfp4"),
     }
-    return {way: run(command, JAX_PLATFORMS="cpu")[1] * 2**30 for way, command in commands.items()}
+    return {way: run(command, JAX_PLATFORMS="cpu").peak_gib * 2**30 for way, command in commands.items()}
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import tempfile
 
 from tabulate import tabulate
 
-from benchmarks.training_step import run
+from benchmarks.processes import run
 from curricula import K3_STAGES
 from k3jax.storage import Folder
 from k3jax.training.metrics import read_rows
@@ -37,7 +37,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for step in range(1, len(K3_STAGES) + 1):
             command = [sys.executable, "-m", "k3jax.train", *FLAGS, f"--workdir={folder}", f"--stop_after_steps={step}"]
-            _, memory = run(command, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+            memory = run(command, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2").peak_gib
             row = next(row for row in read_rows(Folder(folder)) if row["step"] == step)
             table.append([row["tokens"], row["seq_len"], row["seq_len"] / row["tokens_per_s"], memory, row["loss"]])
             print(f"Step {step} is done.", flush=True)

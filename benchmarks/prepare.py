@@ -7,7 +7,6 @@ import argparse
 import itertools
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,12 +15,12 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 from tabulate import tabulate
 
+from benchmarks.processes import run
 from k3jax.corpus.formats.reader import zstd
 from k3jax.corpus.workers import usable_cores
 from k3jax.tokenizers import HUGGING_FACE_FILE, load_tokenizer
@@ -71,20 +70,6 @@ def library_seconds(name: str, samples: Sequence[str], size: int) -> float:
     return seconds
 
 
-def run(command: Sequence[str]) -> tuple[float, int]:
-    """Its seconds, and the most memory that all its processes held together."""
-    start, peak = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            try:
-                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children())))
-                process.wait(0.1)
-            except psutil.Error:
-                continue
-    assert process.returncode == 0
-    return time.perf_counter() - start, peak
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
@@ -99,12 +84,14 @@ def main() -> None:
             os.sync()
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
                 library = fresh.submit(library_seconds, flags.tokenizer, samples, size).result()
-            seconds, peak = run(
+            _, seconds, peak = run(
                 [sys.executable, "-m", "k3jax.prepare", raw, f"--out={out}", f"--tokenizer={flags.tokenizer}"]
             )
-        table.append([total, total / library, total / seconds, f"{library / seconds:.0%}", seconds, peak / 1e6])
+        table.append([total, total / library, total / seconds, f"{library / seconds:.0%}", seconds, peak])
     print(
-        tabulate(table, ["MB of text", "library, MB/s", "prepare, MB/s", "ratio", "seconds", "peak MB"], floatfmt=".1f")
+        tabulate(
+            table, ["MB of text", "library, MB/s", "prepare, MB/s", "ratio", "seconds", "peak GiB"], floatfmt=".2f"
+        )
     )
 
 

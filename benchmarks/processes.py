@@ -1,0 +1,52 @@
+"""Runs a command, and measures it."""
+
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import psutil
+
+SECONDS_BETWEEN_SAMPLES = 0.1
+
+
+class Finished(NamedTuple):
+    output: str  # with its errors
+    seconds: float
+    peak_gib: float  # resident, in all its processes together
+
+
+def run(command: Sequence[str], status: int = 0, **environment: str) -> Finished:
+    """Any other exit status ends the benchmark, with the command's output."""
+    start, ended = time.perf_counter(), threading.Event()
+    process = subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert process.stdout
+    with ThreadPoolExecutor(1) as sampler:
+        sampled = sampler.submit(_sample_peak, psutil.Process(process.pid), ended)
+        try:
+            output = process.stdout.read()
+            _, ending, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - start
+        finally:
+            ended.set()
+    if os.waitstatus_to_exitcode(ending) != status:
+        sys.exit(f"{' '.join(command)} ended with status {os.waitstatus_to_exitcode(ending)}:\n{output}")
+    # Linux's own figure misses no moment, but is of one process, and starts from the peak of the one that started it.
+    is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return Finished(output, seconds, max(sampled.result(), 1024 * usage.ru_maxrss * is_own) / 2**30)
+
+
+def _sample_peak(process: psutil.Process, ended: threading.Event) -> int:
+    peak = 0
+    while not ended.wait(SECONDS_BETWEEN_SAMPLES):
+        with contextlib.suppress(psutil.Error):  # one has just ended
+            peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+    return peak
