@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tabulate import tabulate
 
-from benchmarks.training_step import run
+from benchmarks.processes import run
 from k3jax.train import parse_command
 from k3jax.training.job import prepare_job
 from k3jax.training.store import Store
@@ -68,7 +68,7 @@ def share_of_hosts(experts: int, hosts: int) -> dict[str, float]:
     launch = [sys.executable, "launch/local.py", f"--processes={hosts}", "--", *FLAGS, f"--model.experts={experts}"]
     launch += [f"--mesh.expert={hosts}", "--stages.64.batch_tokens=256"]
     with tempfile.TemporaryDirectory() as folder:
-        peak = max(run([*launch, f"--workdir={folder}", f"--stop_after_steps={step}"])[1] for step in (1, 2))
+        peak = max(run([*launch, f"--workdir={folder}", f"--stop_after_steps={step}"]).peak_gib for step in (1, 2))
         written = [
             sum(file.stat().st_size for file in Path(folder).glob(f"checkpoints/2/*/ocdbt.process_{host}/d/*"))
             for host in range(hosts)
