@@ -1,8 +1,8 @@
-"""Files that are too large to hold: read by ranges, and written as streams."""
+"""Files that are too large to hold: their sizes, writing them as streams, and those inside a checkpoint."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import tensorstore as ts
@@ -19,13 +19,6 @@ class LargeFiles(Folder):
         if self.local:
             return {path.name: path.stat().st_size for path in self.local.glob("*") if path.is_file()}
         return {name: size for name, (size, _) in self.objects("").items() if "/" not in name}
-
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> Iterator[bytes | None]:
-        """Concurrently, each given as (name, start, length). None for one that is not all there."""
-        readings = [self.start_read(name, start, start + length) for name, start, length in ranges]
-        for (_, _, length), reading in zip(ranges, readings, strict=True):
-            content = self.wait(reading, timeout=None).value
-            yield content if len(content) == length else None
 
     def write_stream(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
         """The file is durable once this returns. Unlike `write`, a failure can leave some of it."""
@@ -59,7 +52,7 @@ class LargeFiles(Folder):
             raise self._explain(error, missing=False, denied=False) from None
 
 
-class Database(LargeFiles):
+class Database(Folder):
     """The files inside the OCDBT database in this folder, which is how Orbax keeps an item's chunks."""
 
     def __init__(self, name: str) -> None:

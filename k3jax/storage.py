@@ -83,6 +83,10 @@ class Folder:
         result = self.wait(self._store.read(name), timeout)
         return Versioned(result.value if result.state == "value" else None, result.stamp.generation)
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """The file must exist."""
+        return self.finish_read(name, self.start_read(name, start, stop))
+
     def start_read(self, name: str, start: int, stop: int) -> Any:
         """A future of those bytes, for `wait`."""
         return self._store.read(name, byte_range=slice(start, stop))

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from k3jax.config import ModelConfig
-from k3jax.errors import StorageError, UserError
+from k3jax.errors import UserError
 from k3jax.hf import mxfp4
 from k3jax.hf.layout import PADDED_ENDING, ROUTED_PART, Form, placements
 from k3jax.hf.shards import DTYPES, Spec, read_headers
@@ -57,9 +57,7 @@ class Release:
     def _read(self, name: str, rows: range, columns: int) -> np.ndarray:
         spec, file, start = self._tensors[name]
         row_bytes = columns * DTYPES[spec.dtype].itemsize
-        [content] = self._folder.read_ranges([(file, start + rows.start * row_bytes, len(rows) * row_bytes)])
-        if content is None:
-            raise StorageError(f"{self._folder / file} went away while it was being read")
+        content = self._folder.read_range(file, start + rows.start * row_bytes, start + rows.stop * row_bytes)
         return np.frombuffer(content, DTYPES[spec.dtype]).reshape(len(rows), columns)
 
 

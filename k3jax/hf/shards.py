@@ -93,7 +93,7 @@ def _read_header(folder: LargeFiles, file: str, size: int) -> dict[str, Stored]:
     def read(start: int, length: int) -> bytes:
         if start + length > size or length > MAX_HEADER_BYTES:
             raise damaged(f"its {size} bytes hold no header")
-        return next(folder.read_ranges([(file, start, length)])) or b""
+        return folder.read_range(file, start, start + length)
 
     if (first := read(0, LENGTH_BYTES)) == b"version ":
         raise UserError(f"{folder / file} is only a Git LFS pointer; fetch the weights, as with `git lfs pull`")

@@ -58,14 +58,15 @@ class Slices:
                 for first in range(0, inner[0], step):
                     count = min(step, inner[0] - first)
                     region = (slice(rows.start + first, rows.start + first + count), *rest)
-                    yield region, (key, start * WORD.itemsize + first * row_bytes, count * row_bytes)
+                    offset = start * WORD.itemsize + first * row_bytes
+                    yield region, (key, offset, offset + count * row_bytes)
 
         remaining = pieces()
         while batch := list(itertools.islice(remaining, max(PIECE_BYTES // (step * row_bytes), 1))):
-            with self._noticing_damage():
-                contents = list(self._database.read_ranges([span for _, span in batch]))
-            for (region, _), content in zip(batch, contents, strict=True):
-                if content is None:
+            for region, reading in [(region, self._database.start_read(*span)) for region, span in batch]:
+                with self._noticing_damage():
+                    content = self._database.wait(reading, timeout=None).value
+                if not content:
                     raise self._damaged(f"a part of {name} is missing")
                 values = np.frombuffer(content, WORD).reshape(-1, *inner[1:])
                 self._count(name, values)
