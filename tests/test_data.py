@@ -1,6 +1,7 @@
 """From corpora to batches: order, packing, mixtures and the held-out split."""
 
 import collections
+import threading
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from k3jax.data.layout import BatchLayout
 from k3jax.data.lines import Span, pack
 from k3jax.data.mixture import Dealer
 from k3jax.data.order import Order
-from k3jax.data.rows import PADDING
+from k3jax.data.pipeline import batches as make_batches
+from k3jax.data.rows import PADDING, empty_row
 
 END, LETTERS = BYTES.end_of_document, [chr(code) for code in range(33, 127)]
 
@@ -187,6 +189,23 @@ def test_hosts_share_a_mixed_batch_without_changing_it(mixture, hosts):
         np.concatenate([getattr(part, name) for part in parts], axis=1) for name in ("tokens", "segment_ids")
     )
     np.testing.assert_array_equal(tokens[segments != PADDING], whole.tokens.ravel())
+
+
+@pytest.mark.parametrize(("size", "most_ahead"), [(1, 16), (4, 4), (32, 2)])
+def test_16_threads_make_rows_at_once_in_as_few_batches_as_that_takes(size, most_ahead):
+    together, made = threading.Barrier(16, timeout=60), []
+
+    def make_row(number):
+        made.append(number)
+        if number < 16:
+            together.wait()
+        return empty_row(3)._replace(tokens=np.full(3, number))
+
+    rows = range(40 * size)
+    for number, batch in enumerate(make_batches(make_row, rows, size, BatchLayout(3, 1, size, 1), threads=16)):
+        assert batch.tokens.ravel()[::3].tolist() == list(rows[number * size :][:size])
+        assert max(made) // size <= number + most_ahead
+    assert sorted(made) == list(rows)
 
 
 @pytest.mark.parametrize("share", [0, 0.05, 0.5, 1])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -38,9 +39,14 @@ class BatchLayout:
             for row in range(self.rows_per_group)
         ]
 
-    def gather(self, make_row: Callable[[int], Row], rows: range) -> Batch:
+    def gather(self, make_row: Callable[[int], Row], rows: range, threads: int = 1) -> Batch:
         """This host's part of a batch of the numbered `rows`, as [micro-batches, own groups, tokens]."""
-        made = [make_row(rows[place]) if place < len(rows) else empty_row(self.seq_len) for place in self.own_places]
+
+        def row_at(place: int) -> Row:
+            return make_row(rows[place]) if place < len(rows) else empty_row(self.seq_len)
+
+        with ThreadPoolExecutor(threads) as pool:
+            made = list((pool.map if threads > 1 else map)(row_at, self.own_places))
         shape = self.micro_batches, -1, self.rows_per_group * self.seq_len
         return jax.tree.map(lambda field: field.reshape(shape), join(made))._replace(patches=self._pack(made))
 

@@ -20,7 +20,7 @@ from k3jax.data.rows import Row
 from k3jax.evidence.course import Course
 from k3jax.tokenizers import Tokenizer
 
-BATCHES_AHEAD, THREADS_FOR_WAITING = 4, 16
+BATCHES_AHEAD, THREADS_FOR_WAITING = 2, 16
 
 
 class Pipeline:
@@ -92,9 +92,10 @@ class Pipeline:
 def batches(
     make_row: Callable[[int], Row], rows: range, size: int, layout: BatchLayout, threads: int = 1
 ) -> Iterable[Batch]:
-    firsts = grain.MapDataset.range(0, len(rows), size)
-    gathered = firsts.map(lambda first: layout.gather(make_row, rows[first : first + size]))
-    return gathered.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=max(threads, BATCHES_AHEAD)))
+    """A batch of pictures is large. So the threads share its rows, and start more batches only if those are few."""
+    at_once, firsts = -(-threads // len(layout.own_places)), grain.MapDataset.range(0, len(rows), size)
+    gathered = firsts.map(lambda first: layout.gather(make_row, rows[first : first + size], -(-threads // at_once)))
+    return gathered.to_iter_dataset(grain.ReadOptions(at_once, prefetch_buffer_size=max(at_once, BATCHES_AHEAD)))
 
 
 def _evidence_rows(stage: Stage, rows: int) -> int:
