@@ -14,10 +14,12 @@ from tiny_run import TINY
 from k3jax.config import Compute
 from k3jax.model.kda import KDA
 from k3jax.model.mla import MLA
+from k3jax.model.moe import Experts
 from k3jax.parallel import context_mla, matrices
 from k3jax.parallel.context import local_starts
 from k3jax.parallel.context_kda import kda_across_shards
-from k3jax.parallel.mesh import CONTEXT, Degrees, make_mesh
+from k3jax.parallel.experts import exchange
+from k3jax.parallel.mesh import CONTEXT, EXPERT, Degrees, make_mesh
 from k3jax.weights import Initializer
 from pallas_kernels.kda import kda
 
@@ -65,6 +67,38 @@ def test_every_combination_of_axes_gives_the_step_of_one_device(plain, degrees, 
     gradients = assert_same_step(harness, plain, **changed)
     used = np.flatnonzero(abs(gradients.weights["stacks.1.ffn.experts.up"][0, 0]).sum(axis=(1, 2)))
     assert used.tolist() == [40, 41]
+
+
+@pytest.mark.parametrize("reach", [13, 2], ids=["some unrouted", "more rounds than are kept"])
+def test_the_exchange_gives_each_expert_s_output_and_gradients(reach):
+    rng, by_device = np.random.default_rng(0), jax.P(EXPERT)
+    weights, x = rng.normal(size=(12, 5, 5)).astype(np.float32), rng.normal(size=(56, 5)).astype(np.float32)
+    choices = rng.integers(reach, size=(56, 2))
+
+    def apply(weights, rows, experts):
+        return jnp.tanh(jnp.einsum("mi,mio->mo", rows, weights.at[experts].get(mode="fill", fill_value=0)))
+
+    def alone(weights, x):
+        return apply(weights, jnp.repeat(x, 2, axis=0), jnp.ravel(choices)).reshape(56, 2, 5)
+
+    mesh, on_each = make_mesh(Degrees(expert=4), jax.devices()[:4]), functools.partial(exchange, apply, 3)
+    shared = jax.shard_map(on_each, mesh=mesh, in_specs=by_device, out_specs=by_device, check_vma=False)
+    actual = with_gradients(lambda weights, x: shared(weights, x, choices), weights, x)
+    assert_close(actual, with_gradients(alone, weights, x), 1e-5)
+
+
+def test_the_exchange_keeps_the_weights_gradients_in_float32_when_rows_are_bfloat16():
+    rng, by_device, experts = np.random.default_rng(0), jax.P(EXPERT), Experts(MODEL, Initializer(jax.random.key(0), 1))
+    x = rng.normal(size=(56, MODEL.latent_width)).astype(jnp.bfloat16)
+    choices, shares = rng.integers(MODEL.experts, size=(56, 2)), rng.random((56, 2), np.float32)
+
+    def alone(experts, x, choices=choices, shares=shares):
+        return experts(x, choices, shares, Compute())
+
+    mesh = make_mesh(Degrees(expert=4), jax.devices()[:4])
+    shared = jax.shard_map(alone, mesh=mesh, in_specs=by_device, out_specs=by_device, check_vma=False)
+    actual = with_gradients(lambda experts, x: shared(experts, x, choices, shares), experts, x)
+    assert_close(actual, with_gradients(alone, experts, x), 1e-5)
 
 
 def across(context, function, out_specs=BY_TOKEN):

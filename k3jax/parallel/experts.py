@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -29,6 +30,7 @@ def round_size(rows: int, devices: int) -> tuple[int, int]:
     return -int(-rows * HEADROOM // (rounds * devices)), rounds
 
 
+@jax.named_scope("deal")
 def deal(x: Float[Array, "M ..."], fill: float = 0) -> Float[Array, "M2 ..."]:
     """Deals the group's tokens out like cards. Dealing again returns them, followed by the padding.
 
@@ -45,35 +47,45 @@ def exchange(
     apply: Apply, held: int, weights: Any, x: Float[Array, "M N"], choices: Int[Array, "M chosen"]
 ) -> Float[Array, "M chosen N"]:
     """Each token's output from each of its experts. A device has `held` experts; a choice past the last gives zeros."""
+    return _forward(apply, held, weights, x, choices)[0]
 
-    def visit(slots: Array, experts: Array, out: Array) -> Array:
-        rows = _send(_read(x, slots // choices.shape[1]))
-        return _write(out, slots, _send(apply(weights, rows, experts)))
 
-    out = _for_each_round(visit, jnp.zeros((choices.size, x.shape[1]), x.dtype), choices, held)
-    return out.reshape(*choices.shape, -1)
+def _forward(apply: Apply, held: int, weights: Any, x: Array, choices: Array) -> tuple[Array, Any]:
+    """It keeps the rows that arrive in as many rounds as even routing takes, so that they need not travel again."""
+    size, rounds = round_size(choices.size, shards(EXPERT))
+    narrow = optax.tree.cast(weights, x.dtype)  # or each round would do so
+
+    def visit(number: Array, slots: Array, experts: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (out, kept), rows = carry, _send(_read(x, slots // choices.shape[1]))
+        return _write(out, slots, _send(apply(narrow, rows, experts))), _write(kept, number, rows)
+
+    out, kept = (lax.empty((*rows, x.shape[1]), x.dtype) for rows in ([choices.size], [rounds, size * shards(EXPERT)]))
+    out, kept = _for_each_round(visit, (out, kept), choices, held)
+    return _by_choice(out, choices, held), (narrow, x, choices, kept)
 
 
 def _backward(apply: Apply, held: int, saved: Any, d_out: Array) -> tuple[Any, Array, None]:
-    """Each round is recomputed, since their number is not known when memory is laid out."""
-    weights, x, choices = saved
-    d_rows = lax.collapse(d_out, 0, 2)
+    """Each round is recomputed, and the gradients of its rows take the place of those of their outputs."""
+    narrow, x, choices, kept = saved
 
-    def visit(slots: Array, experts: Array, sums: tuple[Any, Array]) -> tuple[Any, Array]:
-        rows = _send(_read(x, slots // choices.shape[1]))
+    def visit(number: Array, slots: Array, experts: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        d_weights, d_rows = carry
+        rows = lax.cond(number < len(kept), lambda: kept[number], lambda: _send(_read(x, slots // choices.shape[1])))
+        weights = optax.tree.cast(narrow, jnp.float32)  # only for the type of their gradients
         _, pullback = jax.vjp(lambda weights, rows: apply(weights, rows, experts), weights, rows)
-        d_weights, d_received = pullback(_send(_read(d_rows, slots)))
-        return jax.tree.map(jnp.add, sums[0], d_weights), _write(sums[1], slots, _send(d_received))
+        d_new, d_received = pullback(_send(_read(d_rows, slots)))
+        return optax.tree.add(d_weights, d_new), _write(d_rows, slots, _send(d_received))
 
-    d_weights, d_x = _for_each_round(visit, jax.tree.map(jnp.zeros_like, (weights, d_rows)), choices, held)
-    return d_weights, d_x.reshape(d_out.shape).sum(axis=1, dtype=jnp.float32).astype(x.dtype), None
-
-
-exchange.defvjp(lambda apply, held, *arrays: (exchange.fun(apply, held, *arrays), arrays), _backward)
+    start = optax.tree.zeros_like(narrow, jnp.float32), lax.collapse(d_out, 0, 2)
+    d_weights, d_rows = _for_each_round(visit, start, choices, held)
+    return d_weights, _by_choice(d_rows, choices, held).sum(axis=1, dtype=jnp.float32).astype(x.dtype), None
 
 
-def _for_each_round(visit: Callable[[Array, Array, Any], Any], carry: Any, choices: Array, held: int) -> Any:
-    """Calls visit(which of `choices` leave now, the experts of the rows that arrive, carry)."""
+exchange.defvjp(_forward, _backward)
+
+
+def _for_each_round(visit: Callable[[Array, Array, Array, Any], Any], carry: Any, choices: Array, held: int) -> Any:
+    """Calls visit(the round, which of `choices` leave now, the experts of the rows that arrive, carry)."""
     devices = shards(EXPERT)
     size, _ = round_size(choices.size, devices)
     experts, order = lax.sort((choices.ravel(), jnp.arange(choices.size)), num_keys=1)
@@ -84,10 +96,15 @@ def _for_each_round(visit: Callable[[Array, Array, Any], Any], carry: Any, choic
         rank = number * size + jnp.arange(size)
         due, places = (rank < loads[:, None]).ravel(), (firsts[:, None] + rank).ravel()
         slots = jnp.where(due, _read(order, places), choices.size)
-        return visit(slots, _send(jnp.where(due, _read(experts, places) % held, held)), carry)
+        return visit(number, slots, _send(jnp.where(due, _read(experts, places) % held, held)), carry)
 
     # The same number on all devices, so that all meet in the same collectives.
     return lax.fori_loop(0, lax.pmax(-(-loads.max() // size), MESH_AXES), body, carry)
+
+
+def _by_choice(rows: Array, choices: Array, held: int) -> Float[Array, "M chosen N"]:
+    """With zeros where no round has written. This fuses with its reader, which clearing a buffer first would not."""
+    return jnp.where(choices[..., None] < held * shards(EXPERT), rows.reshape(*choices.shape, -1), 0)
 
 
 def _send(x: Array) -> Array:
