@@ -39,9 +39,9 @@ def plan(arguments: Sequence[str]) -> str:
     config = parser.read_config(flags, largest)
     # Slow to import, so only once the flags are right.
     from k3jax.data.epochs import count_epochs, describe_epochs
-    from k3jax.planning.figures import make_plan
     from k3jax.planning.table import as_text
     from k3jax.training.fitting import fit_without_data, load_data
+    from k3jax.training.forecast import make_plan
 
     if config.data.all_paths:
         config, pipeline, _ = load_data(config, say=functools.partial(print, file=sys.stderr))

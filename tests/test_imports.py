@@ -12,7 +12,7 @@ import pytest
 # A file may import from its own layer and the earlier ones.
 LAYERS = [
     ["pallas_kernels/*"],
-    ["k3jax/errors.py", "k3jax/config/*", "curricula/*"],
+    ["k3jax/errors.py", "k3jax/units.py", "k3jax/config/*", "curricula/*"],
     ["k3jax/storage.py", "k3jax/files.py", "k3jax/large_files.py", "k3jax/tokenizers/*"],
     ["k3jax/data/images.py", "k3jax/data/rows.py", "k3jax/data/patches.py"],
     ["k3jax/corpus/*"],
@@ -23,6 +23,7 @@ LAYERS = [
     ["k3jax/model/*"],
     ["k3jax/hf/*"],
     ["k3jax/data/*"],
+    ["k3jax/planning/*"],
 ]
 
 

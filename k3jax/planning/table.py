@@ -7,8 +7,7 @@ from tabulate import tabulate
 
 from k3jax.parallel.mesh import Degrees
 from k3jax.planning.chips import GIB
-from k3jax.training.describe import duration
-from k3jax.units import count
+from k3jax.units import count, duration
 
 
 def as_text(plan: dict[str, Any]) -> str:

@@ -1,7 +1,5 @@
 """The plan that a run prints before it starts."""
 
-import datetime
-
 import jax
 from tabulate import tabulate
 
@@ -13,7 +11,7 @@ from k3jax.optim.schedule import learning_rate
 from k3jax.planning.chips import GIB
 from k3jax.training.job import Job
 from k3jax.training.resuming import Resumption, spell
-from k3jax.units import count
+from k3jax.units import count, duration
 
 SLOW_SECONDS = 3600
 RECIPE = {
@@ -84,10 +82,6 @@ def describe_start(config: Config, resumption: Resumption, step: int) -> str:
     if ahead := tuple(steps for steps in resumption.skipped if steps[-1] > step):
         lines.append(f"Skipping steps {spell(ahead)}.")
     return "\n".join([*lines, "Compiling."])
-
-
-def duration(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=round(seconds)))
 
 
 def _stage_row(job: Job, phase: Phase, seconds: float) -> dict[str, str]:

@@ -8,8 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from k3jax.parallel.hosts import is_leader
-from k3jax.training.describe import duration
-from k3jax.units import count
+from k3jax.units import count, duration
 
 SECONDS_BETWEEN_LINES = 10
 

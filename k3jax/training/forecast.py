@@ -25,16 +25,15 @@ from pallas_kernels.platform import compiling_for
 
 
 def make_plan(config: Config, phases: list[Phase], cluster: Cluster, compiles: bool) -> dict[str, Any]:
-    compute = dataclasses.replace(config.compute, dtype=config.compute.dtype or "bfloat16", interpret=False)
-    blueprint = Blueprint(config.model, compute, config.mtp_weight)
-    planner = Planner(config, blueprint, cluster)
+    planner = absent_planner(config, cluster)
+    blueprint = planner.estimate.blueprint
     for phase in phases:
         planner.choose(phase)  # a mesh that does not divide is refused before anything compiles
     if compiles and not all(map(importlib.util.find_spec, ("jax_cuda13_plugin", "jax_triton", "tokamax"))):
         print("Memory is by formula. To compile it, install k3jax[compile] under Python 3.12.", file=sys.stderr)
         compiles = False
     if compiles:
-        with closing(_absent_programs(config, compute, cluster)) as programs:
+        with closing(absent_programs(planner)) as programs:
             stages = [_plan_stage(planner, phase, programs) for phase in phases]
     else:
         stages = [_plan_stage(planner, phase, None) for phase in phases]
@@ -53,9 +52,15 @@ def make_plan(config: Config, phases: list[Phase], cluster: Cluster, compiles: b
     }
 
 
-def _absent_programs(config: Config, compute: Compute, cluster: Cluster) -> Programs:
+def absent_planner(config: Config, cluster: Cluster) -> Planner:
+    compute = dataclasses.replace(config.compute, dtype=config.compute.dtype or "bfloat16", interpret=False)
+    return Planner(config, Blueprint(config.model, compute, config.mtp_weight), cluster)
+
+
+def absent_programs(planner: Planner) -> Programs:
     """XLA cannot compile for an absent TPU here, so a GPU with as much memory stands in for one."""
-    chip = cluster.chip
+    config, cluster = planner.config, planner.cluster
+    chip, compute = cluster.chip, planner.estimate.blueprint.compute
     if chip.platform == "tpu":
         chip, compute = dataclasses.replace(CHIPS["h100"], memory=chip.memory), Compute(dtype=compute.dtype)
     devices = absent_gpus(chip, cluster.devices)
