@@ -16,6 +16,7 @@ from pallas_kernels.platform import target_platform
 Module = TypeVar("Module")
 
 
+@jax.named_scope("weights")
 def gather_weights(module: Module, dtype: DTypeLike) -> Module:
     """`module` with whole matrices. They travel in `dtype`; their gradients are summed in float32."""
     sizes = tuple(shards((axis,)) for axis in MESH_AXES)
