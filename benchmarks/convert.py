@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks.processes import run
+from benchmarks.processes import command, run
 from k3jax.config import PRESETS, ModelConfig
 from k3jax.hf.shards import read_headers
 from k3jax.large_files import LargeFiles
@@ -18,7 +18,7 @@ MOST_TENSORS = 5  # the target
 
 
 def save_run(model: ModelConfig, workdir: str) -> None:
-    """Random weights, saved as training does. All arrays share one buffer, to spare this process's memory."""
+    """Random weights, saved as at the quickstart's end. All arrays share one buffer, to spare this process's memory."""
     import jax
     import numpy as np
     import optax
@@ -26,6 +26,7 @@ def save_run(model: ModelConfig, workdir: str) -> None:
     from curricula.quickstart import config
     from k3jax.config import Compute
     from k3jax.config.loading import resolve
+    from k3jax.config.timeline import Timeline
     from k3jax.model.blueprint import Blueprint
     from k3jax.storage import Folder
     from k3jax.training.checkpoints import start_saving
@@ -34,12 +35,18 @@ def save_run(model: ModelConfig, workdir: str) -> None:
 
     record = Run(resolve(dataclasses.replace(config, model=model), PRESETS["small"], {}), "")
     variables = Blueprint(model, Compute()).variables
-    values = np.random.default_rng(0).standard_normal(max(v.size for v in variables.values()), np.float32)
+    values = 0.02 * np.random.default_rng(0).standard_normal(max(v.size for v in variables.values()), np.float32)
     values = np.asarray(jax.device_put(values))  # aligned, so that its views need no copy
     arrays = {name: jax.device_put(values[: v.size].reshape(v.shape), may_alias=True) for name, v in variables.items()}
     write_run(Folder(workdir), record)
     state = TrainState(arrays, {}, optax.ScaleByScheduleState(jax.numpy.zeros((), np.int32)))
-    start_saving(Folder(workdir), 1, state, record.to_json(), 3600).result()
+    start_saving(Folder(workdir), Timeline(record.config).steps, state, record.to_json(), 3600).result()
+
+
+def call(function: str, *arguments: object) -> list[str]:
+    """The command that calls a function of this file."""
+    imports = f"from k3jax.config import *; from benchmarks.convert import {function}"
+    return [sys.executable, "-c", f"{imports}; {function}(*{arguments!r})"]
 
 
 def import_weights(folder: str) -> None:
@@ -59,12 +66,8 @@ def import_weights(folder: str) -> None:
 def peaks(model: ModelConfig, folder: Path) -> dict[tuple[str, str], float]:
     """In bytes, each of a process of its own, by its source and destination."""
 
-    def call(function: str, *arguments: object) -> list[str]:
-        imports = f"from k3jax.config import *; from benchmarks.convert import {function}"
-        return [sys.executable, "-c", f"{imports}; {function}(*{arguments!r})"]
-
     def convert(source: str, name: str, experts: str) -> list[str]:
-        return [sys.executable, "-m", "k3jax.convert", f"{folder}/{source}", f"{folder}/{name}", f"--experts={experts}"]
+        return command("convert", folder / source, folder / name, f"--experts={experts}")
 
     run(call("save_run", model, f"{folder}/run"), JAX_PLATFORMS="cpu")
     commands = {
@@ -75,7 +78,7 @@ def peaks(model: ModelConfig, folder: Path) -> dict[tuple[str, str], float]:
         ("bfloat16", "arrays"): call("import_weights", f"{folder}/bfloat16"),
         ("mxfp4", "arrays"): call("import_weights", f"{folder}/mxfp4"),
     }
-    return {way: run(command, JAX_PLATFORMS="cpu").peak_gib * 2**30 for way, command in commands.items()}
+    return {way: run(words, JAX_PLATFORMS="cpu").peak_gib * 2**30 for way, words in commands.items()}
 
 
 def main() -> None:

@@ -7,10 +7,9 @@ import argparse
 import itertools
 import json
 import os
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -20,7 +19,7 @@ import pyarrow.parquet as pq
 import tokenizers
 from tabulate import tabulate
 
-from benchmarks.processes import run
+from benchmarks.processes import command, run
 from k3jax.corpus.formats.reader import zstd
 from k3jax.corpus.workers import usable_cores
 from k3jax.tokenizers import HUGGING_FACE_FILE, load_tokenizer
@@ -29,8 +28,8 @@ from k3jax.tokenizers.kimi import Kimi
 DOCUMENT_CHARACTERS, FILE_BYTES, BATCH = 4000, 50 * 10**6, 1000  # about as in FineWeb
 
 
-def read_samples(folder: Path) -> list[str]:
-    texts = (path.read_text(errors="replace") for path in sorted(folder.rglob("*")) if path.is_file())
+def read_samples(files: Iterable[Path]) -> list[str]:
+    texts = (path.read_text(errors="replace") for path in sorted(files) if path.is_file())
     return [text[at : at + DOCUMENT_CHARACTERS] for text in texts for at in range(0, len(text), DOCUMENT_CHARACTERS)]
 
 
@@ -77,16 +76,14 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--format", choices=["jsonl", "jsonl.zst", "parquet"], default="parquet")
     flags = parser.parse_args()
-    samples, table = read_samples(flags.text), []
+    samples, table = read_samples(flags.text.rglob("*")), []
     for size in (flags.megabytes * 10**6, flags.megabytes * 10**7):
         with tempfile.TemporaryDirectory() as raw, tempfile.TemporaryDirectory() as out:
             total = write_files(samples, size, Path(raw), flags.format) / 1e6
             os.sync()
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
                 library = fresh.submit(library_seconds, flags.tokenizer, samples, size).result()
-            _, seconds, peak = run(
-                [sys.executable, "-m", "k3jax.prepare", raw, f"--out={out}", f"--tokenizer={flags.tokenizer}"]
-            )
+            _, seconds, peak = run(command("prepare", raw, f"--out={out}", f"--tokenizer={flags.tokenizer}"))
         table.append([total, total / library, total / seconds, f"{library / seconds:.0%}", seconds, peak])
     print(
         tabulate(

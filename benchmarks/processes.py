@@ -22,11 +22,16 @@ class Finished(NamedTuple):
     peak_gib: float  # resident, in all its processes together
 
 
-def run(command: Sequence[str], status: int = 0, **environment: str) -> Finished:
+def command(name: str, *arguments: object) -> list[str]:
+    """One of k3jax's."""
+    return [sys.executable, "-m", f"k3jax.{name}", *map(str, arguments)]
+
+
+def run(words: Sequence[str], status: int = 0, **environment: str) -> Finished:
     """Any other exit status ends the benchmark, with the command's output."""
     start, ended = time.perf_counter(), threading.Event()
     process = subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        words, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
     assert process.stdout
     with ThreadPoolExecutor(1) as sampler:
@@ -38,7 +43,7 @@ def run(command: Sequence[str], status: int = 0, **environment: str) -> Finished
         finally:
             ended.set()
     if os.waitstatus_to_exitcode(ending) != status:
-        sys.exit(f"{' '.join(command)} ended with status {os.waitstatus_to_exitcode(ending)}:\n{output}")
+        sys.exit(f"{' '.join(words)} ended with status {os.waitstatus_to_exitcode(ending)}:\n{output}")
     # Linux's own figure misses no moment, but is of one process, and starts from the peak of the one that started it.
     is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return Finished(output, seconds, max(sampled.result(), 1024 * usage.ru_maxrss * is_own) / 2**30)

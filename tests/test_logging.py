@@ -9,9 +9,9 @@ import sys
 
 import pytest
 import tiny_run
-from made_up import make_run
 from running import metrics, train
 
+from benchmarks.made_up import make_run
 from k3jax.config import Compute, Logging
 from k3jax.errors import UserError
 from k3jax.model.blueprint import Blueprint

@@ -12,10 +12,10 @@ from xml.etree.ElementTree import TreeBuilder
 
 import numpy as np
 import pytest
-from made_up import evaluation, make_run
 from matplotlib import colormaps
 from PIL import Image
 
+from benchmarks.made_up import evaluation, make_run
 from k3jax.config.timeline import Timeline
 from k3jax.errors import run_command
 from k3jax.evaluation.saved import as_file

@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from k3jax.config import PRESETS
+from k3jax.config import PRESETS, Config
 from k3jax.config.loading import read_config_file, resolve
-from k3jax.config.timeline import Timeline
+from k3jax.config.timeline import Phase, Timeline
 from k3jax.evaluation import results
 from k3jax.evaluation.saved import as_file
 from k3jax.storage import Folder
@@ -16,16 +19,23 @@ from k3jax.training.workdir import Run, write_newest, write_run
 
 
 def make_run(
-    path, file="quickstart.py", preset="nano", settings=(), until=None, tasks=("recall",), sources=(), change=None
-):
+    path: Path,
+    file: str = "quickstart.py",
+    preset: str = "nano",
+    settings: Mapping[str, Any] | None = None,
+    until: int | None = None,
+    tasks: Sequence[str] = ("recall",),
+    sources: Sequence[str] = (),
+    change: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+) -> Config:
     """The logged steps up to `until`, whose rows `change` may edit, and each stage's evaluation."""
     config = dataclasses.replace(read_config_file(file), workdir=str(path), preset=preset)
-    config = resolve(config, PRESETS[preset], dict(settings))
+    config = resolve(config, PRESETS[preset], settings or {})
     workdir, timeline, rng = Folder(path), Timeline(config), np.random.default_rng(config.seed)
     write_run(workdir, Run(config, "fingerprint"))
     layers = config.model.layers - 1 + (config.mtp_weight > 0)
-    overloads = rng.uniform(0.05, 0.3, (97, layers)).astype(np.float32) * rng.uniform(1, 2, layers)
-    overloads = [msgspec.Raw(json.dumps(row)) for row in overloads.tolist()]
+    drawn = rng.uniform(0.05, 0.3, (97, layers)).astype(np.float32) * rng.uniform(1, 2, layers)
+    overloads = [msgspec.Raw(json.dumps(row)) for row in drawn.tolist()]
     with (path / "metrics.jsonl").open("wb") as stream:
         for phase, steps in timeline.between(0, timeline.steps if until is None else until).items():
             for step in [step for step in steps if step % config.logging.every_steps == 0 or step == steps[-1]]:
@@ -52,18 +62,24 @@ def make_run(
     return config
 
 
-def evaluation(config, phase, lengths, tasks=("recall",), sources=()):
+def evaluation(
+    config: Config,
+    phase: Phase,
+    lengths: Sequence[int],
+    tasks: Sequence[str] = ("recall",),
+    sources: Sequence[str] = (),
+) -> results.Evaluation:
     """The nth task has 100n questions a depth, and a share of (depth + 1) / 5 / n right, for depths from 0 to 4."""
     model, rng = config.model, np.random.default_rng(config.seed)
 
-    def about(value):
+    def about(value: float) -> results.Measured:
         return results.Measured(value, value * 0.95, min(value * 1.05, max(value, 1)))
 
-    def accuracy(n, task, length):
+    def accuracy(n: int, task: str, length: int) -> results.TaskAccuracy:
         depths = [results.DepthAccuracy(d / 5, (d + 1) / 5, about((d + 1) / 5 / n), 0.1, 100 * n) for d in range(5)]
         return results.TaskAccuracy(task, length, about(0.6 / n), 0.1, None, 500 * n, 50, depths)
 
-    def mix(layer, sublayer):
+    def mix(layer: int, sublayer: str) -> results.MixWeights:
         weights = rng.dirichlet(np.ones(2 + min(layer, model.layers - 1) // model.residual_block)).tolist()
         return results.MixWeights(
             None if sublayer == "final" else layer, sublayer, weights[0], weights[1:-1], weights[-1]
