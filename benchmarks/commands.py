@@ -16,7 +16,7 @@ from benchmarks.convert import call
 from benchmarks.made_up import make_run
 from benchmarks.prepare import read_samples, write_files
 from benchmarks.processes import command, run
-from k3jax.config import PRESETS
+from k3jax.config.presets import NANO
 from k3jax.errors import UserError
 
 TRIES = 3
@@ -70,17 +70,13 @@ def evaluate(folder: Path, scale: int) -> Work:
 
 def generate(folder: Path, scale: int) -> Work:
     (prompt := folder / "prompt.txt").write_text("def main():\n" * 80 * scale)
-    tokens = 256 * scale
-    return Work(
-        [_nano_run(folder), f"--prompt_file={prompt}", f"--max_tokens={tokens}", "--stop"], tokens, "new tokens"
-    )
+    flags = [f"--prompt_file={prompt}", f"--max_tokens={256 * scale}", "--stop"]
+    return Work([_nano_run(folder), *flags], 256 * scale, "new tokens")
 
 
 def convert(folder: Path, scale: int) -> Work:
     """Nearly all weights are experts."""
-    model = dataclasses.replace(
-        PRESETS["nano"].model, layers=13, latent_width=256, expert_width=256, experts=16 * scale
-    )
+    model = dataclasses.replace(NANO, layers=13, latent_width=256, expert_width=256, experts=16 * scale)
     run(call("save_run", model, str(source := folder / "run")))
     size = sum(file.stat().st_size for file in source.rglob("*"))
     return Work([source, folder / "exported", "--experts=mxfp4"], size / 1e6, "MB")
@@ -101,7 +97,7 @@ COMPILING = ("evaluate", "generate")
 
 def _nano_run(folder: Path) -> Path:
     if not (workdir := folder.parent / "nano").exists():
-        run(call("save_run", dataclasses.replace(PRESETS["nano"].model, vision=None), str(workdir)))
+        run(call("save_run", dataclasses.replace(NANO, vision=None), str(workdir)))
     return workdir
 
 

@@ -9,6 +9,9 @@ import humanize
 
 from k3jax.config.flags import CommandParser
 from k3jax.errors import run_command
+from k3jax.hf.destination import check_free
+from k3jax.storage import Folder
+from k3jax.weight_sources import find_weights
 
 
 def convert(arguments: Sequence[str]) -> str:
@@ -24,9 +27,8 @@ def convert(arguments: Sequence[str]) -> str:
         parser.error(f"--shard_gb should be above 0 (got {flags.shard_gb})")
     if not flags.destination.strip():
         parser.error("DESTINATION is empty")
-    from k3jax.weight_sources import find_weights
-
     source = find_weights(flags.source)
+    check_free(Folder(flags.destination))
     from k3jax.exporting import export  # slow to import, so only once the flags are right
 
     step, shards = export(source, flags.destination, flags.experts == "mxfp4", flags.shard_gb * 1e9)

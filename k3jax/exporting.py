@@ -8,7 +8,7 @@ import numpy as np
 from k3jax.errors import UserError
 from k3jax.hf.config import CONFIG_FILE, make_config, parse, with_experts
 from k3jax.hf.reading import Release, bands
-from k3jax.hf.writing import Tensor, check_free, plan_shards, plan_tensors, write_folder
+from k3jax.hf.writing import Tensor, plan_shards, plan_tensors, write_folder
 from k3jax.large_files import LargeFiles
 from k3jax.pretrained import stored_blueprint
 from k3jax.storage import Folder
@@ -30,7 +30,6 @@ def export(source: WeightSource, destination: str, as_mxfp4: bool, shard_bytes: 
     if source.model.residuals != "attention":
         raise UserError(f"{source.folder} has model.residuals=plain, which the released layout cannot describe")
     folder = LargeFiles(destination)
-    check_free(folder)
     _check_outside_checkpoints(folder)
     shards = plan_shards(plan_tensors(stored_blueprint(source), as_mxfp4), shard_bytes)
     if not source.run:

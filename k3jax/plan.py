@@ -6,12 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from k3jax.config import PRESETS
 from k3jax.config.flags import ConfigParser
-from k3jax.config.presets import Preset
 from k3jax.config.timeline import Timeline
 from k3jax.errors import UserError, run_command, suggest
 from k3jax.planning.chips import CHIPS, MAX_DEVICES, Cluster
+from k3jax.preflight import check_inputs
 
 
 def plan(arguments: Sequence[str]) -> str:
@@ -30,13 +29,12 @@ def plan(arguments: Sequence[str]) -> str:
         parser.error(f"--devices should be from 1 to {MAX_DEVICES} (got {flags.devices})")
     cluster = Cluster.of(CHIPS[hardware], flags.devices)
 
-    def largest(_: object) -> tuple[str, Preset]:
+    def largest() -> str:
         from k3jax.training.hardware import largest_preset
 
-        name = largest_preset(cluster.memory * cluster.devices)
-        return name, PRESETS[name]
+        return largest_preset(cluster.memory * cluster.devices)
 
-    config = parser.read_config(flags, largest)
+    config = parser.read_config(flags, largest, inherited=None, check=check_inputs)
     # Slow to import, so only once the flags are right.
     from k3jax.data.epochs import count_epochs, describe_epochs
     from k3jax.planning.table import as_text

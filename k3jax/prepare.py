@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from k3jax.config.data import HELD_OUT_SHARE, MAX_PATCHES
-from k3jax.config.flags import CommandParser
+from k3jax.config.flags import CommandParser, whole_number
 from k3jax.errors import UserError, run_command
 
 SECONDS_BETWEEN_LOOKS = 5
@@ -42,7 +42,7 @@ def prepare(arguments: Sequence[str]) -> None:
     )
     add("--drop_bad_records", action="store_true", help="count them and go on, instead of stopping at the first")
     add("--in_place", action="store_true", help="only index Megatron files, which must then stay where they are")
-    add("--workers", type=int, metavar="N", help="cores to use; all by default")
+    add("--workers", type=whole_number(1), metavar="N", help="cores to use; all by default")
     add("--shard", type=int, default=0, metavar="I", help="this job's number, from 0")
     add("--shards", type=int, default=1, metavar="N", help="jobs that share the work; the last to end merges it")
     add("--wait", action="store_true", help="wait for the other jobs, and share the merging too")
@@ -51,7 +51,6 @@ def prepare(arguments: Sequence[str]) -> None:
         "--shard should be from 0 to below --shards": 0 <= flags.shard < flags.shards,
         "--held_out should be above 0, and at most 0.5": 0 < flags.held_out <= 0.5,
         f"--max_patches should be from 16 to {MAX_PATCHES}": 16 <= flags.max_patches <= MAX_PATCHES,
-        "--workers should be at least 1": flags.workers is None or flags.workers > 0,
         "--out is empty": flags.out,
     }
     for problem in (problem for problem, holds in checks.items() if not holds):

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from k3jax.config.flags import ConfigParser
+from k3jax.config.flags import ConfigParser, whole_number
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.errors import UserError, run_command, suggest
+from k3jax.preflight import check_inputs
 from k3jax.storage import Folder
 from k3jax.training.workdir import read_run
-from k3jax.weight_sources import stored_or_default_preset
+from k3jax.weight_sources import inherited_preset, preset_for_devices
 
 if TYPE_CHECKING:
     from k3jax.data.pipeline import Pipeline
@@ -22,15 +23,15 @@ if TYPE_CHECKING:
 def show(arguments: Sequence[str]) -> None:
     parser = ConfigParser("show", __doc__)
     parser.add_data_flag()
-    add = parser.add_argument
+    add, whole = parser.add_argument, whole_number(0)
     add("--stage", metavar="NAME", help="by default the last that the config runs")
-    add("--row", metavar="N", type=_whole, default=0, help="from the stage's start; by default 0, which has evidence")
+    add("--row", metavar="N", type=whole, default=0, help="from the stage's start; by default 0, which has evidence")
     add("--task", metavar="NAME", help="go on to the first row with this task")
     add("--evaluation", action="store_true", help="a row of held-out questions, in place of one for training")
-    add("--lines", metavar="N", type=_whole, default=12, help="the most in each list; 12 by default")
+    add("--lines", metavar="N", type=whole, default=12, help="the most in each list; 12 by default")
     add("--pictures", metavar="DIR", type=Path, help="a new folder for the row's pictures, as PNG files")
     flags = parser.read_flags(arguments)
-    config = parser.read_config(flags, stored_or_default_preset)
+    config = parser.read_config(flags, preset_for_devices, inherited_preset, check_inputs)
     names = [stage.name for stage in config.stages]
     name = flags.stage or config.until or names[-1]
     if flags.pictures and flags.pictures.exists() and (flags.pictures.is_file() or any(flags.pictures.iterdir())):
@@ -69,12 +70,6 @@ def _find_row(pipeline: "Pipeline", phase: Phase, flags: argparse.Namespace) -> 
             return number, Sample("", pipeline.training_row(phase, number), (), (), {})
     wanted = f"none from {flags.row:,} on has the task {task}; try --evaluation" if task else "--row counts from 0"
     raise UserError(f"stage {stage.name} has {rows:,} rows, and {wanted}")
-
-
-def _whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"should be a whole number (got {text})")
-    return int(text)
 
 
 if __name__ == "__main__":

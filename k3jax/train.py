@@ -9,33 +9,29 @@ import warnings
 from collections.abc import Sequence
 
 from k3jax.config import Config
-from k3jax.config.flags import ConfigParser
+from k3jax.config.checks import check_sizes
+from k3jax.config.flags import Check, ConfigParser, whole_number
 from k3jax.errors import CRASHED, Stopped, UserError, after, run_command
 from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
+from k3jax.preflight import check_inputs, is_alone
 from k3jax.training.resuming import Request
-from k3jax.weight_sources import stored_or_default_preset
+from k3jax.weight_sources import inherited_preset, preset_for_devices
 
 SECONDS_TO_EXIT = 5
 
 
-def parse_command(arguments: Sequence[str]) -> tuple[Config, Request]:
+def parse_command(arguments: Sequence[str], check: Check | None = None) -> tuple[Config, Request]:
     parser = ConfigParser("train", __doc__)
-    add = parser.add_argument
+    add, step = parser.add_argument, whole_number(1)
     add("--workdir", metavar="DIR", help="where the run's checkpoints and metrics go: a folder, or gs://BUCKET/FOLDER")
     parser.add_data_flag()
-    add("--stop_after_steps", metavar="N", type=_step, help="save and exit when the run reaches step N")
-    add("--go_back_to", metavar="STEP", type=_step, help="once: continue from this checkpoint, and delete later ones")
+    add("--stop_after_steps", metavar="N", type=step, help="save and exit when the run reaches step N")
+    add("--go_back_to", metavar="STEP", type=step, help="once: continue from this checkpoint, and delete later ones")
     add("--skip_steps", metavar="FIRST-LAST", type=_steps, action="append", help="leave out these steps' batches")
     add("--profile_steps", metavar="FIRST-LAST", type=_steps, default=range(0), help="profile these, for TensorBoard")
     flags = parser.read_flags(arguments)
     request = Request(flags.stop_after_steps, flags.go_back_to, tuple(flags.skip_steps or ()), flags.profile_steps)
-    return parser.read_config(flags, stored_or_default_preset), request
-
-
-def _step(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"should be a whole number of at least 1 (got {text})")
-    return int(text)
+    return parser.read_config(flags, preset_for_devices, inherited_preset, check), request
 
 
 def _steps(text: str) -> range:
@@ -48,7 +44,9 @@ def _steps(text: str) -> range:
 def _train(arguments: Sequence[str]) -> None:
     try:
         join_hosts()
-        config, request = parse_command(arguments)
+        config, request = parse_command(arguments, check_inputs if is_alone() else None)
+        if is_alone():
+            check_sizes(config)
         # Slow to import, so only once the flags are right.
         from k3jax.training.hardware import reuse_host_memory
         from k3jax.training.loop import train

@@ -39,16 +39,19 @@ def find_weights(name: str) -> WeightSource:
     return WeightSource(workdir, run.config.model, run, steps)
 
 
-def stored_or_default_preset(config: Config) -> tuple[str | None, Preset]:
+def inherited_preset(config: Config) -> tuple[str | None, Preset] | None:
     """A stored run keeps its own, so that other hardware never changes the choice. First weights bring theirs."""
     if stored := read_run(Folder(config.workdir)):
         return stored.config.preset, _preset_of_run(stored)
     if config.start.weights is not None:
         return _preset_of_weights(find_weights(config.start.weights))
+    return None
+
+
+def preset_for_devices() -> str:
     from k3jax.training.hardware import default_preset  # it needs JAX
 
-    name = default_preset()
-    return name, PRESETS[name]
+    return default_preset()
 
 
 def _preset_of_run(run: Run) -> Preset:

@@ -1,11 +1,12 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from k3jax.config import PRESETS
-from k3jax.config.loading import flatten, unflatten
+from k3jax.config.loading import check_with_any_preset, flatten, read_config_file, unflatten
 from k3jax.config.timeline import Timeline
 from k3jax.errors import UserError
 from k3jax.storage import Folder
@@ -64,6 +65,13 @@ def test_a_run_keeps_its_preset_on_other_hardware(tmp_path):
     first = config_of("--config=1m_stage.py", "--model=small")
     write_run(Folder(first.workdir), Run(first, "fingerprint"))
     assert config_of("--config=1m_stage.py") == first
+
+
+def test_a_model_that_only_some_presets_allow_is_left_to_the_one_chosen():
+    assert config_of("--config=1m_stage.py", "--model=small", "--model.experts_per_token=20").model.experts == 32
+    check_with_any_preset(read_config_file("1m_stage.py"), {"model.experts_per_token": "20"})
+    with pytest.raises(UserError, match=r"below model.experts \(16\)"):
+        config_of("--config=1m_stage.py", "--model.experts_per_token=20")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +171,11 @@ def test_bad_files_get_one_clear_line(tmp_path, line, message):
         ("train --help --config=1m_stage.py", 0, "--seed=0"),
         ("train --config=1m_stage.py --sede=1", 2, "--seed"),
         ("train --config=1m_stage.py --optimizer.peak_lr=x", 2, "valid number"),
+        ("train --config=1m_stage.py --model.experts_per_token=999", 2, "should be below model.experts"),
+        ("train --config=1m_stage.py --model=k3", 2, "pass --data"),
+        ("train --config=1m_stage.py --data=nowhere", 2, "nothing found"),
+        ("train --config=1m_stage.py --stages.1m.evidence.facts=99", 2, "it needs 99 symbols"),
+        ("plan --config=1m_stage.py --data=nowhere", 2, "nothing found"),
         ("plan --help", 0, "--hardware"),
         ("plan --config=1m_stage.py --until=2m", 2, "names no stage"),
         ("show --help", 0, "--evaluation"),
@@ -171,12 +184,18 @@ def test_bad_files_get_one_clear_line(tmp_path, line, message):
         ("prepare absent --out=corpus", 2, "nothing found"),
         ("generate --help", 0, "--top_p"),
         ("generate absent --prompt=a", 2, "holds no run"),
+        ("generate GOLDEN --prompt=a --image=absent.png", 2, "no file absent.png"),
+        ("evaluate --help", 0, "--lengths"),
+        ("evaluate GOLDEN --tasks=recal", 2, "did you mean recall"),
+        ("evaluate GOLDEN --data=nowhere", 2, "nothing found"),
+        ("convert GOLDEN GOLDEN", 2, "is not empty"),
         ("convert --help", 0, "--experts"),
         ("convert absent out", 2, "holds no run"),
     ],
 )
 def test_help_and_errors_wait_for_no_heavy_library(words, status, said):
     command = [sys.executable, "-X", "importtime", "-m", *f"k3jax.{words}".split()]
+    command = [Path(__file__).parent / "data/golden" if word == "GOLDEN" else word for word in command]
     result = subprocess.run(command, capture_output=True, text=True)
     imported = set(re.findall(r"^import time:.*\| +(\w+)", result.stderr, re.MULTILINE))
     assert (result.returncode, "Traceback" in result.stderr) == (status, False)

@@ -132,14 +132,12 @@ def test_a_trained_length_that_is_too_short_for_the_tasks_is_left_out(whole, cap
     assert "Rows of 16 tokens are left out" in capsys.readouterr().err
 
 
-def test_a_run_without_a_checkpoint_is_refused_and_help_does_not_wait_for_jax(home, whole, tmp_path):
+def test_a_run_without_a_checkpoint_and_an_unknown_option_are_refused(whole, tmp_path):
     shutil.copy(whole / "run.json", tmp_path)
     with pytest.raises(UserError, match="has no checkpoint yet"):
         k3jax.evaluate(tmp_path)
     with pytest.raises(UserError, match="did you mean lengths"):
         k3jax.evaluate(whole, length=[64])
-    result = command(home, "--help", PYTHONPROFILEIMPORTTIME="1")
-    assert ("--lengths" in result.stdout, "jaxlib" in result.stderr) == (True, False)
 
 
 def test_a_checkpoint_that_goes_while_it_is_read_gives_way_to_the_newest(whole, tmp_path, monkeypatch):

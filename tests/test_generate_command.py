@@ -1,6 +1,7 @@
 """`python -m k3jax.generate`, in real processes."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import k3jax
 from k3jax.generate.__main__ import group_parts, parse_command
 from k3jax.generation.generator import Generator
 from k3jax.generation.state import State
+from k3jax.program_cache import trim
 from k3jax.tokenizers import Bytes
 
 GOLDEN = ROOT / "tests/data/golden"
@@ -24,8 +26,7 @@ GOLDEN = ROOT / "tests/data/golden"
 
 def command(home, *flags, **variables):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    variables |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    words = [sys.executable, "-m", "k3jax.generate", *map(str, flags), "--chunk_tokens=1"]  # half as much to compile
+    words = [sys.executable, "-m", "k3jax.generate", *map(str, flags)]
     return subprocess.Popen(words, env=environment(home, **variables), cwd=ROOT, **pipes)
 
 
@@ -69,7 +70,18 @@ def test_the_command_on_two_hosts_gives_one_devices_samples(home, tmp_path):
     assert [row["tokens"] + more for row, more in zip(first, rest.tokens, strict=True)] == expected
 
 
-def test_the_commands_pictures_stay_in_their_places():
+def test_the_cache_of_programs_drops_those_that_were_read_longest_ago(tmp_path):
+    for name, read_at in {"old": 1, "newest": 4, "older": 0, "new": 3}.items():
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (read_at, 10 - read_at))
+    trim(tmp_path, room=25)
+    assert {file.name for file in tmp_path.iterdir()} == {"new", "newest"}
+
+
+def test_the_commands_pictures_stay_in_their_places(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "abcd":
+        Path(name).touch()
     flags, _ = parse_command(["RUN", "--image=a", "--prompt=x", "--clip", "b", "c", "--prompt=y", "--image=d"])
     assert group_parts(flags.parts) == [[Path("a"), "x"], [[Path("b"), Path("c")], "y", Path("d")]]
 

@@ -2,8 +2,12 @@
 
 from k3jax.config.data import LONG_DOCUMENTS
 from k3jax.config.model import ModelConfig
+from k3jax.config.presets import PRESETS
 from k3jax.config.schema import Config
+from k3jax.config.timeline import Timeline
 from k3jax.errors import UserError, suggest
+
+MAX_BATCH_TOKENS = 2**31 - 1  # routing counts are 32-bit
 
 
 def check_stages(config: Config) -> None:
@@ -45,3 +49,16 @@ def check_data(config: Config) -> None:
         if (least := stage.long_documents.min_tokens) not in LONG_DOCUMENTS:
             lengths = f"a power of two from {LONG_DOCUMENTS[0]} to {LONG_DOCUMENTS[-1]}"
             raise UserError(f"stages.{stage.name}.long_documents.min_tokens should be {lengths} (got {least})")
+
+
+def check_sizes(config: Config) -> None:
+    """Only training is bound by these: a plan is not."""
+    if not config.data.all_paths and config.preset and PRESETS[config.preset].needs_data:
+        raise UserError(
+            f"the {config.preset} preset is too large for the built-in corpus; pass --data=PATH, or --model=small"
+        )
+    for phase in Timeline(config).phases:
+        if phase.batch_tokens > MAX_BATCH_TOKENS:
+            raise UserError(
+                f"stage {phase.stage.name} has {phase.batch_tokens} tokens a step; the limit is {MAX_BATCH_TOKENS}"
+            )

@@ -5,14 +5,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from k3jax.config.loading import draft, find_preset, flatten, read_config_file, resolve
+from k3jax.config.loading import check_with_any_preset, draft, find_preset, flatten, read_config_file, resolve
 from k3jax.config.presets import PRESETS, Preset
 from k3jax.config.schema import Config
 from k3jax.config.values import FROM_PRESET
 from k3jax.errors import UserError, suggest
 
-# From its other settings, the preset of a run that names none.
-DefaultPreset = Callable[[Config], tuple[str | None, Preset]]
+# From a run's other settings, the preset that it has inherited, with its name if it has one.
+Inherited = Callable[[Config], tuple[str | None, Preset] | None]
+Check = Callable[[Config], None]  # of what no preset changes
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -52,7 +53,14 @@ class ConfigParser(CommandParser):
         flags.overrides |= {name: value for name, value in named.items() if value is not None}
         return flags
 
-    def read_config(self, flags: argparse.Namespace, default_preset: DefaultPreset) -> Config:
+    def read_config(
+        self,
+        flags: argparse.Namespace,
+        choose_preset: Callable[[], str],
+        inherited: Inherited | None,
+        check: Check | None,
+    ) -> Config:
+        """`choose_preset` serves a run that neither names nor inherits one. It is slow, so `check` comes first."""
         config, overrides = read_config_file(flags.config), flags.overrides
         if "preset" in overrides:
             config = dataclasses.replace(config, model=FROM_PRESET)
@@ -64,13 +72,29 @@ class ConfigParser(CommandParser):
         stages = [stage.name for stage in early.stages]
         if vars(flags).get("stage") not in (None, *stages):
             raise UserError(f"--stage names no stage (got {flags.stage!r}); {suggest(flags.stage, stages)}")
+        if check and not flags.help:
+            check(early)
+        if preset is None and inherited and (found := inherited(early)):
+            name, preset = found
         if preset is None:
-            name, preset = default_preset(early)
+            check_with_any_preset(config, overrides)
+            preset = PRESETS[name := choose_preset()]
         config = resolve(config, preset, overrides | {"preset": name})
         if flags.help:
             print("", *(f"  --{name}={value}" for name, value in flatten(config).items()), sep="\n")
             self.exit()
         return config
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    """A flag's type."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"should be a whole number of at least {least} (got {text})")
+        return int(text)
+
+    return parse
 
 
 def _parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:

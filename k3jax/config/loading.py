@@ -17,11 +17,12 @@ import k3jax.config
 from k3jax.config.checks import check_data, check_model, check_stages
 from k3jax.config.presets import PRESETS, Preset
 from k3jax.config.schema import Config
-from k3jax.config.values import FROM_PRESET
+from k3jax.config.values import FROM_PRESET, complaint
 from k3jax.errors import UserError, suggest
 
 # Settings that flags may add.
 NEW_SETTING = re.compile(r"data\.sources\.([\w-]+)\.(paths|weight|text_field|stage_weights\.[\w-]+)")
+_CONFIG = TypeAdapter(Config)
 
 
 def read_config_file(name: str) -> Config:
@@ -56,6 +57,18 @@ def resolve(config: Config, preset: Preset, overrides: Mapping[str, Any]) -> Con
 def draft(config: Config, overrides: Mapping[str, Any]) -> Config:
     """With the smallest preset, and only the checks that no preset changes. They need not wait for the devices."""
     return _build(_merge(config, PRESETS["nano"], overrides))
+
+
+def check_with_any_preset(config: Config, overrides: Mapping[str, Any]) -> None:
+    """If none would do, the smallest's error need not wait for the devices."""
+    errors = []
+    for preset in PRESETS.values():
+        try:
+            resolve(config, preset, overrides)
+            return
+        except UserError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _merge(config: Config, preset: Preset, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,16 +120,22 @@ def unflatten(settings: Mapping[str, Any]) -> Config:
     return config
 
 
-def _build(settings: Mapping[str, Any]) -> Config:
-    tree: dict[str, Any] = {"stages": {}}
+def nest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From dotted names to a dictionary for each section."""
+    tree: dict[str, Any] = {}
     for name, value in settings.items():
         *sections, field = name.split(".")
         node = tree
         for section in sections:
             node = node.setdefault(section, {})
         node[field] = value
+    return tree
+
+
+def _build(settings: Mapping[str, Any]) -> Config:
+    tree: dict[str, Any] = {"stages": {}} | nest(settings)
     try:
-        config = TypeAdapter(Config).validate_python(_list_members(tree, Config))
+        config = _CONFIG.validate_python(_list_members(tree, Config))
     except ValidationError as error:
         first, path, node = error.errors()[0], [], tree
         for key in first["loc"]:
@@ -125,8 +144,7 @@ def _build(settings: Mapping[str, Any]) -> Config:
                 node = node.get(path[-1])  # type: ignore[assignment]
         if first["type"] == "missing":
             raise UserError(f"{'.'.join(path)} is not set") from None
-        problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
-        raise UserError(f"{'.'.join(path)} {problem} (got {first['input']!r})") from None
+        raise UserError(f"{'.'.join(path)} {complaint(error)}") from None
     flatten(config)  # a flag may have changed a name
     check_stages(config)
     check_data(config)

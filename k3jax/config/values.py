@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError
 
 
 def _number(value: Any) -> Any:
@@ -27,3 +27,10 @@ Remat = Literal["none", "layer", "offload"]
 
 FROM_PRESET: Any = ...
 """The default of settings that the model preset supplies."""
+
+
+def complaint(error: ValidationError) -> str:
+    """What is wrong with the first bad value, to follow its name."""
+    first = error.errors()[0]
+    problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
+    return f"{problem} (got {first['input']!r})"

@@ -32,8 +32,6 @@ def find_inputs(patterns: Sequence[str], skip: Sequence[str] = ()) -> Found:
     files: dict[str, Input] = {}
     skipped = tuple(f"{path}/" for path in skip)
     for pattern in patterns:
-        if not pattern:
-            raise UserError("a path of the data is empty; name a file, a folder or a glob")
         found = _in_bucket(pattern, skipped) if "://" in pattern else _on_disk(pattern, skipped)
         if not any(file.size for file in found):
             raise UserError(f"{pattern} holds no text; name a file, a folder or a glob with text in it")
@@ -41,6 +39,19 @@ def find_inputs(patterns: Sequence[str], skip: Sequence[str] = ()) -> Found:
     corpora = sorted(os.path.dirname(path) for path in files if os.path.basename(path) == MANIFEST_FILE)
     inside = tuple(f"{corpus}/" for corpus in corpora)
     return Found(corpora, [files[path] for path in sorted(files) if not path.startswith(inside)])
+
+
+def local_matches(pattern: str) -> list[str]:
+    """The files and folders that it names, of which there must be some."""
+    if not pattern:
+        raise UserError("a path of the data is empty; name a file, a folder or a glob")
+    path = os.path.expanduser(pattern)
+    matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
+    matches += filter(os.path.isfile, _partners(matches, path))
+    if not matches:
+        siblings = [str(sibling) for sibling in Path(path).parent.glob("*")]
+        raise UserError(f"nothing found at {pattern}; {suggest(path, siblings, 'name a file, a folder or a glob')}")
+    return matches
 
 
 def local_input(path: str) -> Input:
@@ -62,14 +73,8 @@ def _partners(matches: Sequence[str], prefix: str) -> list[str]:
 
 
 def _on_disk(pattern: str, skipped: tuple[str, ...]) -> list[Input]:
-    path = os.path.expanduser(pattern)
-    matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)
-    matches += filter(os.path.isfile, _partners(matches, path))
-    if not matches:
-        siblings = [str(sibling) for sibling in Path(path).parent.glob("*")]
-        raise UserError(f"nothing found at {pattern}; {suggest(path, siblings, 'name a file, a folder or a glob')}")
     seen: set[str] = set()
-    return [local_input(file) for match in matches for file in _walk(match, skipped, seen)]
+    return [local_input(file) for match in local_matches(pattern) for file in _walk(match, skipped, seen)]
 
 
 def _walk(path: str, skipped: tuple[str, ...], seen: set[str]) -> Iterator[str]:

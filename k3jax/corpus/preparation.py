@@ -32,7 +32,8 @@ class Preparation:
         self, folder: Folder, files: Sequence[Piece], recipe: Recipe, tokenizer: Tokenizer, cores: int
     ) -> None:
         self._folder, self._recipe, self._tokenizer = folder, recipe, tokenizer
-        self._digest, self._rounds_folder = (name := recipe_digest(files, recipe, tokenizer)), f"{WORK}/{name}"
+        self._digest = recipe_digest(files, recipe, tokenizer)
+        self._rounds_folder = f"{WORK}/{self._digest}"
         in_place = [(file.file.path, file.idx) for file in files if recipe.in_place and file.idx]
         self._megatron_files = [(path, megatron.read_header(index).dtype) for path, index in in_place]
         self._files = files

@@ -43,13 +43,13 @@ def join(tables: Sequence[pa.Table], dropped: Dropped) -> Run:
 def write_run(folder: Folder, name: str, run: Run, prefix_bits: int) -> None:
     """The offsets of its sections, what was dropped, and an Arrow batch for each subrange."""
     order, prefixes = run.order()
-    (documents,) = run.documents.take(order).combine_chunks().to_batches() or [pa.RecordBatch.from_pylist([], SCHEMA)]
+    (documents,) = run.documents.combine_chunks().to_batches() or [pa.RecordBatch.from_pylist([], SCHEMA)]
     subranges = (prefixes << np.uint64(prefix_bits)) >> np.uint64(64 - SUBRANGE_BITS)
     bounds = np.searchsorted(subranges, np.arange(2**SUBRANGE_BITS + 1, dtype=np.uint64))
     counts = msgspec.json.encode(run.dropped)  # padded, as Arrow wants its batches aligned
     sections = [
         counts + b" " * (-len(counts) % 8),
-        *(documents[a:b].serialize() for a, b in itertools.pairwise(bounds)),
+        *(documents.take(order[a:b]).serialize() for a, b in itertools.pairwise(bounds)),
     ]
     offsets = np.cumsum([HEADER_BYTES, *map(len, sections)], dtype="<i8")
     folder.write(name, b"".join([offsets.tobytes(), *sections]))

@@ -1,8 +1,10 @@
 """Runs tasks on all cores, and shows their progress."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -22,7 +24,7 @@ from k3jax.tokenizers import Tokenizer
 
 SECONDS_BETWEEN_LINES = 10
 
-_bench: Bench  # of a worker
+_done: Any  # in a worker, the count of progress that all share
 
 
 def usable_cores() -> int:
@@ -49,11 +51,12 @@ class Workers:
             if not self._pool:
                 context = multiprocessing.get_context("spawn")  # TensorStore's threads do not survive a fork
                 self._done = context.Value("q")
-                arguments = (str(self._folder), self._shared, self._done)
-                self._pool = ProcessPoolExecutor(self._cores, context, _start_worker, arguments)
+                self._pool = ProcessPoolExecutor(self._cores, context, _start_worker, (self._done,))
+                # It goes with each task. Given to a new worker, it would hold up the next until that one had started.
+                self._pickled = pickle.dumps((str(self._folder), *self._shared))
             shown = self._done.value
             try:
-                running = {self._pool.submit(_work, task, threads) for task in tasks}
+                running = {self._pool.submit(_work, task, self._pickled, threads) for task in tasks}
                 while running:
                     finished, running = wait(running, timeout=0.5, return_when=FIRST_EXCEPTION)
                     for future in finished:
@@ -92,21 +95,27 @@ class _Progress:
         self._bar.close()
 
 
-def _start_worker(folder: str, shared: tuple[Recipe, Tokenizer, dict[str, int]], done: Any) -> None:
-    def advance(amount: int) -> None:
-        with done.get_lock():
-            done.value += amount
-
+def _start_worker(done: Any) -> None:
     def end_with(wait_for_parent: Callable[[], None]) -> None:
         wait_for_parent()
         os._exit(1)
 
-    global _bench
-    _bench, parent = Bench(Folder(folder), *shared, 1, advance), multiprocessing.parent_process()
+    global _done
+    _done, parent = done, multiprocessing.parent_process()
     assert parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
     threading.Thread(target=end_with, args=[parent.join], daemon=True).start()
 
 
-def _work(task: Scan | Merge, threads: int) -> None:
-    task(_bench._replace(threads=threads))
+def _work(task: Scan | Merge, pickled: bytes, threads: int) -> None:
+    task(_bench(pickled)._replace(threads=threads))
+
+
+@functools.cache
+def _bench(pickled: bytes) -> Bench:
+    def advance(amount: int) -> None:
+        with _done.get_lock():
+            _done.value += amount
+
+    folder, recipe, tokenizer, file_numbers = pickle.loads(pickled)
+    return Bench(Folder(folder), recipe, tokenizer, file_numbers, 1, advance)

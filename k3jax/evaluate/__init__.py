@@ -1,4 +1,7 @@
-"""`k3jax.evaluate`, the function. Beside it, `__main__` is the command of the same name."""
+"""`k3jax.evaluate`, the function. Beside it, `__main__` is the command of the same name.
+
+The rest puts together a whole evaluation. The measurements, which training shares, are in `k3jax.evaluation`.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,6 @@
 """Measures a model on held-out data: its loss by source and by position, and its accuracy on evidence tasks."""
 
 import argparse
-import contextlib
 import dataclasses
 import os
 import sys
@@ -14,7 +13,9 @@ from k3jax.config.flags import CommandParser
 from k3jax.errors import run_command
 from k3jax.evaluate.request import MAX_LENGTH, Request
 from k3jax.evaluate.table import describe
-from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, own_place, prepare_virtual_devices
+from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
+from k3jax.preflight import check_paths, is_alone
+from k3jax.weight_sources import find_weights
 
 
 def parse_command(arguments: Sequence[str]) -> tuple[str, Request, bool]:
@@ -56,20 +57,21 @@ def parse_command(arguments: Sequence[str]) -> tuple[str, Request, bool]:
 
 def evaluate(arguments: Sequence[str]) -> None:
     name, request, as_json = parse_command(arguments)
+    if is_alone():
+        from k3jax.evaluate.subject import Subject  # --help needs none of what it imports
+
+        check_paths(Subject.of(find_weights(name), request).config)
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")  # see `reuse_host_memory`
     claim_gpu_memory()
     prepare_virtual_devices()
     join_hosts()
     # Slow to import, so only once the flags are right.
-    from k3jax.data.sources import user_cache
     from k3jax.evaluate.evaluator import run_evaluation
-    from k3jax.storage import Folder
-    from k3jax.training.compile_cache import cache_compilations
+    from k3jax.program_cache import keep_programs
     from k3jax.training.hardware import reuse_host_memory
 
     reuse_host_memory()
-    # For all runs of one shape. Several hosts would need a cache that they share.
-    with cache_compilations(Folder(user_cache())) if own_place()[1] == 1 else contextlib.nullcontext():
+    with keep_programs():
         evaluation = run_evaluation(name, request)
     if is_leader():
         print(msgspec.json.encode(evaluation).decode() if as_json else describe(evaluation), flush=True)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from k3jax.config import MeshShape
 from k3jax.config.data import Paths
-from k3jax.config.values import Count
+from k3jax.config.values import Count, complaint
 from k3jax.errors import UserError, suggest
 
 MIN_LENGTH, MAX_LENGTH, MAX_QUESTIONS, MAX_TEXT_TOKENS = 8, 2**22, 2**20, 2**28
@@ -52,7 +52,5 @@ class Request:
         try:
             return TypeAdapter(cls).validate_python(options)
         except ValidationError as error:
-            first = error.errors()[0]
-            name = ".".join(key for key in first["loc"] if isinstance(key, str))
-            problem = first["msg"].removeprefix("Value error, ").replace("Input ", "", 1)
-            raise UserError(f"--{name} {problem} (got {first['input']!r})") from None
+            name = ".".join(key for key in error.errors()[0]["loc"] if isinstance(key, str))
+            raise UserError(f"--{name} {complaint(error)}") from None

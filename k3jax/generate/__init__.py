@@ -1,4 +1,7 @@
-"""`k3jax.generate`, the function. Beside it, `__main__` is the command of the same name."""
+"""`k3jax.generate`, the function. Beside it, `__main__` is the command of the same name.
+
+The function hides this package's name, so the classes that users import are in `k3jax.generation`.
+"""
 
 from __future__ import annotations
 

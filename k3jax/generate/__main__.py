@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,8 +36,8 @@ def parse_command(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[st
     part: dict[str, Any] = {"dest": "parts", "action": "append", "default": []}
     add("--prompt", metavar="TEXT", **part, help="repeat it for a batch")
     add("--prompt_file", metavar="FILE", type=_read_text, **part, help="a prompt in UTF-8")
-    add("--image", metavar="FILE", type=Path, **part, help="an image")
-    add("--clip", metavar="FRAME", type=Path, nargs="+", **part, help="two to four images of one size")
+    add("--image", metavar="FILE", type=_existing_file, **part, help="an image")
+    add("--clip", metavar="FRAME", type=_existing_file, nargs="+", **part, help="two to four images of one size")
     add("--tokenizer", metavar="NAME", help="bytes, a path or a model on the Hugging Face Hub; by default RUN's own")
     add("--max_patches", metavar="N", type=int, help="shrink larger pictures; by default to RUN's largest")
 
@@ -57,7 +58,7 @@ def parse_command(arguments: Sequence[str]) -> tuple[argparse.Namespace, dict[st
     add = parser.add_argument_group("devices").add_argument
     add("--dtype", choices=("float32", "bfloat16"), help="by default float32 on a CPU, otherwise bfloat16")
     add("--group_size", metavar="N", type=int, help="devices that split the heads; by default up to a host or a slice")
-    add("--chunk_tokens", metavar="N", type=int, help="prompt tokens that a group reads at once; by default up to 2048")
+    add("--chunk_tokens", metavar="N", type=int, help="prompt tokens that a group reads at once; by default 1 to 2048")
 
     flags = parser.parse_args(arguments)
     if not flags.state and not flags.parts:
@@ -77,6 +78,12 @@ def _read_text(path: str) -> str:
         raise argparse.ArgumentTypeError(f"cannot read {path} as UTF-8 ({error})") from None
 
 
+def _existing_file(path: str) -> Path:
+    if not os.path.exists(os.path.expanduser(path)):
+        raise argparse.ArgumentTypeError(f"there is no file {path}")
+    return Path(path)
+
+
 def group_parts(parts: Sequence[Any]) -> list[list[Any]]:
     """Each text ends a prompt, but for the last."""
     ends = [index + 1 for index, part in enumerate(parts) if isinstance(part, str)][:-1]
@@ -89,7 +96,13 @@ def generate(arguments: Sequence[str]) -> None:
     claim_gpu_memory()
     prepare_virtual_devices()
     join_hosts()
-    # Slow to import, so only once the flags are right.
+    from k3jax.program_cache import keep_programs  # slow to import, so only once the flags are right
+
+    with keep_programs():
+        _continue_texts(flags, settings)
+
+
+def _continue_texts(flags: argparse.Namespace, settings: dict[str, Any]) -> None:
     from k3jax.generation.generator import Generator
     from k3jax.generation.state import State
     from k3jax.generation.state_file import check_absent

@@ -66,10 +66,9 @@ class Generator:
         self._wanted = largest_first(wanted_arrays(origin.blueprint, mesh))
         peak, advice = loading_peak(self._wanted), advise_devices(config, mesh)
         self._together(lambda: check_room(peak, mesh.local_devices, "while they load, the weights", advice))
-        if chunk_tokens is None:
-            chunk_tokens = default_chunk_tokens(devices[0].platform, mesh.shape[GROUPS])
         max_patches = origin.max_patches if max_patches is None else max_patches
-        check_whole("chunk_tokens", chunk_tokens, 1, MAX_CAPACITY)
+        if chunk_tokens is not None:
+            check_whole("chunk_tokens", chunk_tokens, 1, MAX_CAPACITY)
         check_whole("max_patches", max_patches, MERGE**2, MAX_PATCHES)
         if not isinstance(tokenizer, Tokenizer):
             tokenizer = origin.tokenizer() if tokenizer is None else load_tokenizer(os.fspath(tokenizer))
@@ -121,7 +120,9 @@ class Generator:
 
         memories = Memories(self.programs, shapes, state)
         lengths = self._by_group([len(text.tokens) for text in before])
-        for chunk in cut_into_chunks(encoded, lengths, self._chunk_tokens, self._features):
+        longest = max(len(prompt.tokens) for prompt in encoded)
+        chunk_tokens = self._chunk_tokens or default_chunk_tokens(self._setting.mesh, longest)
+        for chunk in cut_into_chunks(encoded, lengths, chunk_tokens, self._features):
             memories.read(*chunk)
         if options.max_tokens:  # texts that are only read may yet come to differ
             texts = tell_apart(texts)

@@ -4,19 +4,25 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from k3jax.data.images import Picture
 from k3jax.generation.programs import FEATURE
 from k3jax.generation.prompts import Encoded
+from k3jax.generation.sharding import GROUPS
 from k3jax.model.chunk import Chunk
 
 MIN_TOKENS, GROWTH = 16, 4  # a chunk's row has 16, 64, 256, ... tokens, so that few shapes are ever compiled
 MAX_SHARED_TOKENS = 2**14  # of all groups' chunks, since each device's experts see them all
+SHORT_PROMPT = 32  # decoding's programs read so few tokens in far less time than others take to compile
 
 
-def default_chunk_tokens(platform: str, groups: int) -> int:
-    return max(MIN_TOKENS, min(512 if platform == "cpu" else 2048, MAX_SHARED_TOKENS // groups))
+def default_chunk_tokens(mesh: Mesh, longest: int) -> int:
+    if longest <= SHORT_PROMPT:
+        return 1
+    most = 512 if mesh.devices.flat[0].platform == "cpu" else 2048
+    return max(MIN_TOKENS, min(most, MAX_SHARED_TOKENS // mesh.shape[GROUPS]))
 
 
 def chunk_shape(longest: int, texts: int, chunk_tokens: int) -> tuple[int, int]:

@@ -25,6 +25,7 @@ from k3jax.model.kda import KDA
 from k3jax.model.layer import Layer
 from k3jax.model.layers import RMSNorm, project
 from k3jax.model.vision import Vision
+from k3jax.training.hardware import compiler_options
 from k3jax.weights import Weight
 
 Program = Callable[..., Any]
@@ -76,7 +77,7 @@ def _compile(
     in_specs, out_specs = (weight_specs, *specs[0]), specs[1]
     mapped = jax.shard_map(on_each_device, mesh=setting.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(setting.mesh, spec), out_specs)
-    return jax.jit(mapped, out_shardings=shardings, donate_argnums=donated)
+    return jax.jit(mapped, out_shardings=shardings, donate_argnums=donated, compiler_options=compiler_options())
 
 
 def _embed(

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from k3jax.config import ModelConfig, VisionConfig
+from k3jax.config.loading import nest
 from k3jax.errors import UserError
 
 CONFIG_FILE = "config.json"
@@ -142,15 +143,7 @@ def make_config(model: ModelConfig, end_of_document: int) -> Settings:
     if vision := model.vision:
         flat |= {name: getattr(vision, field) for field, name in _VISION_SIZES.items()}
         flat[_VISION_SIZES["head_width"]] = vision.heads * vision.head_width
-    settings: Settings = {}
-    for name, value in (flat | _options(model)).items():
-        *sections, field = name.split(".")
-        node = settings
-        for section in sections:
-            node = node.setdefault(section, {})
-        if value is not None:
-            node[field] = value
-    return settings
+    return nest({name: value for name, value in (flat | _options(model)).items() if value is not None})
 
 
 def with_experts(settings: Settings, mxfp4: bool) -> Settings:

@@ -1,24 +1,20 @@
 """Writes a folder in the released layout, a tensor at a time. It passes for a model only once it is whole."""
 
-import contextlib
 import itertools
 import json
 import os
 import re
-import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
 from typing import NamedTuple
 
-import humanize
 import numpy as np
 from tqdm import tqdm
 
-from k3jax.errors import StorageError, UserError
 from k3jax.hf import mxfp4
-from k3jax.hf.config import CONFIG_FILE, UNFINISHED_FILE, Settings
+from k3jax.hf.config import CONFIG_FILE, Settings
+from k3jax.hf.destination import check_room, claim
 from k3jax.hf.layout import FLOAT32_ENDINGS, PADDED_ENDING, Placement, placements
 from k3jax.hf.reading import bands, check_groups, stored_as
 from k3jax.hf.shards import DTYPES, INDEX_FILE, Spec, make_header, make_index
@@ -71,24 +67,15 @@ def plan_shards(tensors: Sequence[Tensor], shard_bytes: float) -> dict[str, list
     }
 
 
-def check_free(folder: LargeFiles) -> None:
-    if folder.local and not (existing := _nearest_existing(folder.local)).is_dir():
-        raise UserError(f"{existing} is a file; choose another destination")
-    if folder.read(UNFINISHED_FILE) is not None:
-        raise UserError(f"{folder} holds a conversion that is still running or was killed; delete it, or name another")
-    if any(folder.local.glob("*") if folder.local else folder.names()):
-        raise UserError(f"{folder} is not empty, and nothing is overwritten; choose another destination")
-
-
 def write_folder(
     folder: LargeFiles, shards: Mapping[str, list[Tensor]], fill: Fill, settings: Settings, files: Mapping[str, bytes]
 ) -> None:
     """With `files` beside the weights. A failure removes what was written."""
     specs = {file: dict(pair for tensor in shard for pair in tensor.specs.items()) for file, shard in shards.items()}
     size = sum(tensor.size for shard in shards.values() for tensor in shard)
-    _check_room(folder, size)
+    check_room(folder, size)
     files = {**files, INDEX_FILE: make_index(specs), CONFIG_FILE: f"{json.dumps(settings, indent=2)}\n".encode()}
-    with _claim(folder, [*reversed(files), *shards]), tqdm(total=size, unit="B", unit_scale=True, disable=None) as bar:
+    with claim(folder, [*reversed(files), *shards]), tqdm(total=size, unit="B", unit_scale=True, disable=None) as bar:
         stopped = threading.Event()
 
         def contents(file: str) -> Iterator[bytes | memoryview]:
@@ -128,31 +115,3 @@ def _count_threads(shards: Iterable[list[Tensor]]) -> int:
     largest = sorted((max(tensor.size for tensor in shard) for shard in shards), reverse=True)
     fitting = sum(total <= TENSORS_IN_MEMORY * largest[0] for total in itertools.accumulate(largest))
     return min(fitting, os.cpu_count() or 1)
-
-
-def _check_room(folder: LargeFiles, size: int) -> None:
-    if folder.local:
-        free = shutil.disk_usage(_nearest_existing(folder.local)).free
-        if free < size:
-            raise UserError(f"{folder} needs {humanize.naturalsize(size)}, and {humanize.naturalsize(free)} are free")
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.exists())
-
-
-@contextlib.contextmanager
-def _claim(folder: LargeFiles, files: Sequence[str]) -> Iterator[None]:
-    """Keeps other conversions out, and marks the folder as unfinished in case this process is killed."""
-    absent = folder.read_versioned(UNFINISHED_FILE).version
-    check_free(folder)
-    if not folder.replace(UNFINISHED_FILE, absent, b"A conversion is writing to this folder, or was killed.\n"):
-        raise UserError(f"another conversion is writing to {folder}")
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(StorageError, UserError):  # then the mark stays
-            for file in (*files, UNFINISHED_FILE):
-                folder.write(file, None)
-        raise
-    folder.write(UNFINISHED_FILE, None)

@@ -5,7 +5,7 @@ import codecs
 import io
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,6 +19,7 @@ from k3jax.storage import Folder
 from k3jax.training.workdir import Run, find_run, metrics_files, read_newest
 
 Whole = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+FILES_AT_ONCE = 64  # from a bucket
 COLUMNS = (
     "step",
     "tokens",
@@ -91,20 +92,19 @@ def _read(name: str, workdir: Folder) -> History:
     layers = run.config.model.layers - 1 + (run.config.mtp_weight > 0)
     numbers, overloads, absent = array.array("d"), array.array("f"), [math.nan] * layers
     stage_ends, skipped, unreadable, decoder = [], [], 0, msgspec.json.Decoder(Row, strict=False)
-    for content in workdir.read_all(metrics_files(workdir)):
-        for line in io.BytesIO(content.removeprefix(codecs.BOM_UTF8)):
-            try:
-                row = decoder.decode(line)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                unreadable += not line.isspace()
-                continue
-            if row.skipped:
-                skipped.append(row)
-            elif row.val_loss is not None or row.evidence_accuracy is not None:
-                stage_ends.append(row)
-            else:
-                numbers.fromlist([math.nan if (value := getattr(row, key)) is None else value for key in COLUMNS])
-                overloads.fromlist(row.overload_by_layer if len(row.overload_by_layer) == layers else absent)
+    for line in _lines(workdir):
+        try:
+            row = decoder.decode(line.removeprefix(codecs.BOM_UTF8))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            unreadable += not line.isspace()
+            continue
+        if row.skipped:
+            skipped.append(row)
+        elif row.val_loss is not None or row.evidence_accuracy is not None:
+            stage_ends.append(row)
+        else:
+            numbers.fromlist([math.nan if (value := getattr(row, key)) is None else value for key in COLUMNS])
+            overloads.fromlist(row.overload_by_layer if len(row.overload_by_layer) == layers else absent)
 
     table = np.array(numbers).reshape(-1, len(COLUMNS))
     order = np.argsort(table[:, 0], kind="stable")
@@ -115,3 +115,16 @@ def _read(name: str, workdir: Folder) -> History:
     damage = f"{lines} cut off or damaged, and left out" if unreadable else None
     timeline, saved, evaluations = Timeline(run.config), read_newest(workdir), read_evaluations(workdir)
     return History(name, str(workdir), run, timeline, saved, steps, stage_ends, skipped, evaluations, damage)
+
+
+def _lines(workdir: Folder) -> Iterator[bytes]:
+    """Never all at once: they can fill gigabytes."""
+    names = metrics_files(workdir)
+    if workdir.local:
+        for name in names:
+            with open(workdir / name, "rb") as file:
+                yield from file
+        return
+    for first in range(0, len(names), FILES_AT_ONCE):
+        for content in workdir.read_all(names[first : first + FILES_AT_ONCE]):
+            yield from io.BytesIO(content)

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from k3jax.config import PRESETS, Config
+from k3jax.config import Config
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.data.batch import Batch
 from k3jax.data.pipeline import Pipeline
-from k3jax.errors import UserError
 from k3jax.model.blueprint import Blueprint, with_dtype
 from k3jax.parallel.placement import Placement
 from k3jax.planning.planner import Choice
@@ -16,8 +15,6 @@ from k3jax.training.fitting import load_data
 from k3jax.training.kernels import check_kernels
 from k3jax.training.placing import for_evaluation, place_stages
 from k3jax.training.programs import Programs
-
-MAX_BATCH_TOKENS = 2**31 - 1  # routing counts are 32-bit
 
 
 @dataclass(frozen=True)
@@ -59,16 +56,3 @@ def prepare_job(config: Config, pipeline: Pipeline | None = None, done: int = 0)
     blueprint = Blueprint(config.model, check_kernels(config.model, with_dtype(config.compute)), config.mtp_weight)
     choices, programs = place_stages(config, blueprint, timeline, done)
     return Job(config, Folder(config.workdir), timeline, pipeline, blueprint, choices, programs)
-
-
-def check_sizes(config: Config) -> None:
-    """It takes no time, so it comes before the data is prepared."""
-    if not config.data.all_paths and config.preset and PRESETS[config.preset].needs_data:
-        raise UserError(
-            f"the {config.preset} preset is too large for the built-in corpus; pass --data=PATH, or --model=small"
-        )
-    for phase in Timeline(config).phases:
-        if phase.batch_tokens > MAX_BATCH_TOKENS:
-            raise UserError(
-                f"stage {phase.stage.name} has {phase.batch_tokens} tokens a step; the limit is {MAX_BATCH_TOKENS}"
-            )

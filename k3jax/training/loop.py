@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 import jax
 
 from k3jax.config import Config
+from k3jax.config.checks import check_sizes
 from k3jax.config.loading import flatten
 from k3jax.config.timeline import Phase
 from k3jax.errors import Diverged, warn
@@ -16,7 +17,7 @@ from k3jax.storage import Folder
 from k3jax.training.compile_cache import cache_compilations
 from k3jax.training.describe import describe, describe_start, facts
 from k3jax.training.fitting import load_data
-from k3jax.training.job import Job, check_sizes, prepare_job
+from k3jax.training.job import Job, prepare_job
 from k3jax.training.last_page import leave_report
 from k3jax.training.lease import wait_until_free
 from k3jax.training.metrics import is_evaluated
