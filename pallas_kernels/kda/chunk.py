@@ -13,7 +13,7 @@ with a triangle, and the state is stored transposed, so that decay scales its co
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -30,6 +30,8 @@ from pallas_kernels.products import TWO_PARTS, product
 # Tiles of 32 would fit float32 too, but small gradients times e^-80 would underflow.
 TILE = 16
 
+Keep = Callable[[Array], Array]
+
 
 class Head(NamedTuple):
     state: Float[Array, "V K"]
@@ -41,23 +43,25 @@ class Head(NamedTuple):
 
 
 def run_chunk(
-    heads: Sequence[Head], document: Float[Array, "1 C"], *, activate: bool
+    heads: Sequence[Head], document: Float[Array, "1 C"], *, activate: bool, keep: Keep = lambda x: x
 ) -> list[tuple[Float[Array, "V K"], Float[Array, "C V"]]]:
     """Each head's state after the chunk, and its outputs. C is a power of two, at least `TILE`.
 
     `document` never falls along the chunk, and is 0 for tokens that continue the incoming state.
     The heads share the products of the inversion, which are many and too small for a matrix unit.
+    `keep` may mark the results that cost a backward pass more to recompute than to store.
     """
-    chunks = [_Chunk(head, document, activate) for head in heads]
-    inverses = _invert_unit_lower(jnp.concatenate([chunk.lower for chunk in chunks], axis=1), chunks[0].fine)
+    chunks = [_Chunk(head, document, activate, keep) for head in heads]
+    lower, fine = jnp.concatenate([chunk.lower for chunk in chunks], axis=1), chunks[0].fine
+    inverses = _as_inverse(lower, keep(_invert_unit_lower(lax.stop_gradient(lower), fine)), fine)
     return [chunk.finish(inverse) for chunk, inverse in zip(chunks, jnp.split(inverses, len(heads), 1), strict=True)]
 
 
 class _Chunk:
     """One head's work before the inversion, and after it."""
 
-    def __init__(self, head: Head, document: Array, activate: bool) -> None:
-        self.head, self.dtype = head, head.v.dtype
+    def __init__(self, head: Head, document: Array, activate: bool, keep: Keep) -> None:
+        self.head, self.dtype, self.keep = head, head.v.dtype, keep
         self.fine = jnp.float32 if self.dtype == jnp.float32 else TWO_PARTS
         q, k, log_decay = (x.astype(jnp.float32) for x in (head.q, head.k, head.log_decay))
         if activate:
@@ -74,9 +78,9 @@ class _Chunk:
         self.readers = jnp.concatenate([q * from_start, k * from_start])
         self.writers = k * jnp.where(own_document == last_document, jnp.exp(later_decay), 0.0)
         total = jnp.sum(log_decay, axis=0, keepdims=True)
-        self.forgotten = jnp.where(jnp.broadcast_to(last_document, total.shape) == 0, _one_minus_exp(total), 1.0)
+        self.fading = jnp.where(jnp.broadcast_to(last_document, total.shape) == 0, _exp_minus_one(total), -1.0)
 
-        qk, kk = _decayed_products(q, k, decay, self.dtype)
+        qk, kk = map(keep, _decayed_products(q, k, decay, self.dtype))
         # The diagonal has no decay. Left in that product, its two gradients with respect to the decay
         # would cancel only up to rounding, which near -5 is as large as the true gradient.
         diagonal = jnp.where(row == column, jnp.sum(q * k, axis=1, keepdims=True), 0.0)
@@ -87,11 +91,11 @@ class _Chunk:
         state, dtype = self.head.state, self.dtype
         recalled, predicted = jnp.split(product("ik,jk->ij", self.readers, state, dtype), 2)
         # For similar keys the updates are differences and the state their sum. Both would magnify bfloat16's rounding.
-        errors = self.head.v.astype(jnp.float32) - predicted
+        errors = self.keep(self.head.v.astype(jnp.float32) - predicted)
         updates = product("ik,kj->ij", inverse * self.head.beta, errors, self.fine)
         out = recalled + product("ik,kj->ij", self.attention, updates, self.fine)
         written = product("ki,kj->ij", updates, self.writers, self.fine)
-        return state - state * self.forgotten + written, out.astype(dtype)
+        return state + state * self.fading + written, out.astype(dtype)
 
 
 def pad_to_chunks(
@@ -103,11 +107,10 @@ def pad_to_chunks(
     starts: Int[Array, "B T"],
     size: int,
     activate: bool,
-    multiple: int = 1,
 ) -> tuple[Array, ...]:
-    """Fills a `multiple` of chunks with tokens that leave the state alone, and turns `starts` into `document`."""
-    q, k, v, beta = (pad_to_multiple(x, size * multiple, 1) for x in (q, k, v, beta))
-    log_decay = pad_to_multiple(log_decay, size * multiple, 1, NO_DECAY_LOGIT if activate else 0)
+    """Fills the last chunk with tokens that leave the state alone, and turns `starts` into `document`."""
+    q, k, v, beta = (pad_to_multiple(x, size, 1) for x in (q, k, v, beta))
+    log_decay = pad_to_multiple(log_decay, size, 1, NO_DECAY_LOGIT if activate else 0)
     starts = jnp.pad(starts, ((0, 0), (0, q.shape[1] - starts.shape[1])), "edge")
     chunk_start = jnp.arange(q.shape[1]) // size * size
     document = jnp.where(starts == 0, 0, jnp.maximum(starts - chunk_start + 1, 0))
@@ -132,7 +135,6 @@ def _decayed_products(q: Array, k: Array, decay: Array, dtype: DTypeLike) -> tup
     return jnp.concatenate(qk), jnp.concatenate(kk)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _invert_unit_lower(lower: Array, dtype: DTypeLike) -> Array:
     """(I + L)^-1 for squares L that lie side by side, by merging diagonal blocks of doubling size.
 
@@ -149,19 +151,20 @@ def _invert_unit_lower(lower: Array, dtype: DTypeLike) -> Array:
     return inverse
 
 
-def _invert_forward(lower: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    inverse = _invert_unit_lower(lower, dtype)
-    return inverse, inverse
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _as_inverse(_lower: Array, inverse: Array, _dtype: DTypeLike) -> Array:
+    """`inverse`, with the gradient of (I + L)^-1, which needs nothing else."""
+    return inverse
 
 
-def _invert_backward(dtype: DTypeLike, inverse: Array, cotangent: Array) -> tuple[Array]:
+def _invert_backward(dtype: DTypeLike, inverse: Array, cotangent: Array) -> tuple[Array, None]:
     blocks = _block_diagonal(inverse)
     half = product("ik,jk->ij", cotangent, blocks, dtype)
     stacked = product("ki,kj->ij", blocks, _block_diagonal(half), dtype)
-    return (-functools.reduce(jnp.add, jnp.split(stacked, len(stacked) // len(inverse))),)
+    return -functools.reduce(jnp.add, jnp.split(stacked, len(stacked) // len(inverse))), None
 
 
-_invert_unit_lower.defvjp(_invert_forward, _invert_backward)
+_as_inverse.defvjp(lambda _lower, inverse, _dtype: (inverse, inverse), _invert_backward)
 
 
 def _block_diagonal(squares: Array) -> Array:
@@ -172,9 +175,9 @@ def _block_diagonal(squares: Array) -> Array:
     return jnp.where(row ^ column < size, jnp.concatenate([squares] * (width // size)), 0.0)
 
 
-def _one_minus_exp(x: Array) -> Array:
+def _exp_minus_one(x: Array) -> Array:
     """Accurate near 0, where the rounding of exp would bias a slow decay anew in every chunk."""
-    return jnp.where(x > -0.02, -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4))), 1 - jnp.exp(x))
+    return jnp.where(x > -0.02, x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4))), jnp.exp(x) - 1)
 
 
 def _indices(*shape: int) -> tuple[Array, Array]:
