@@ -7,6 +7,7 @@ The final model scores the last batches of each stage. Only the biases vary belo
 
 import argparse
 from pathlib import Path
+from typing import cast
 from unittest import mock
 
 import jax
@@ -18,6 +19,7 @@ import k3jax
 from k3jax.config.timeline import Phase
 from k3jax.model import moe
 from k3jax.model.decoder import Model, Rows
+from k3jax.model.stacking import in_layer_order
 from k3jax.optim.balancing import overload
 from k3jax.optim.quantile_balancing import balance, margin_histogram
 from k3jax.storage import Folder
@@ -30,17 +32,15 @@ BATCHES = 16
 
 @jax.jit
 def router_scores(model: Model, tokens: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    """[layers, tokens, experts], overheard while the unrolled model is traced."""
-    scores = []
+    """[layers, tokens, experts], which each router here returns in place of its counts."""
     route = moe.MoE.route
 
-    def overhear(layer: moe.MoE, own_scores: jax.Array, real: jax.Array) -> object:
-        scores.append(own_scores)
-        return route(layer, own_scores, real)
+    def with_scores(layer: moe.MoE, scores: jax.Array, real: jax.Array) -> object:
+        return *route(layer, scores, real)[:2], scores
 
-    with mock.patch.object(moe.MoE, "route", overhear):
-        model.encode(model.embed(tokens), Rows.of(segment_ids, segment_ids > 0), remat="none")
-    return jnp.stack(scores)
+    with mock.patch.object(moe.MoE, "route", with_scores):
+        _, statistics = model.encode(model.embed(tokens), Rows.of(segment_ids, segment_ids > 0))
+    return in_layer_order(model.config, cast(dict[str, jax.Array], statistics.routing))
 
 
 def route(scores: np.ndarray, bias: np.ndarray, chosen: int) -> tuple[np.ndarray, np.ndarray]:

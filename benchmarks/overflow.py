@@ -14,6 +14,7 @@ from benchmarks.balance import router_scores
 from k3jax.data.lines import Span, pack
 from k3jax.data.pipeline import Pipeline
 from k3jax.model.moe import MoE
+from k3jax.model.stacking import in_layer_order
 from k3jax.parallel.experts import round_size
 from k3jax.storage import Folder
 from k3jax.training.fitting import load_data
@@ -44,8 +45,8 @@ def main() -> None:
     workdir = parser.parse_args().run
     run = read_run(Folder(workdir)) or parser.error(f"{workdir} holds no run")
     model, config = k3jax.load(workdir), run.config.model
-    moes = [stack.ffn for stack in model.stacks if isinstance(stack.ffn, MoE)]
-    biases = np.concatenate([np.reshape(ffn.bias[...], (-1, config.experts)) for ffn in moes])
+    moes = {f"stacks.{i}": stack.ffn for i, stack in enumerate(model.stacks) if isinstance(stack.ffn, MoE)}
+    biases = np.asarray(in_layer_order(config, {name: ffn.bias[...] for name, ffn in moes.items()}))
     rows = long_rows(load_data(run.config).pipeline)
     scores = np.stack([router_scores(model, row[None], np.ones_like(row[None])) for row in rows], axis=1)
     choices = np.argsort(-(scores + biases[:, None, None]))[..., : config.experts_per_token]

@@ -95,7 +95,8 @@ class Model(nnx.Module):
         if remat != "none":
             stream, outputs = walk_rematerialised(apply, rows, stream, self.stacks, layout, offload=remat == "offload")
         else:
-            stream, outputs = walk(functools.partial(apply, rows), stream, self.stacks, layout, unrolled_scan)
+            traced_once = functools.partial(jax.jit(apply), rows)  # for each kind of layer
+            stream, outputs = walk(traced_once, stream, self.stacks, layout, unrolled_scan)
         statistics = Statistics(
             {f"stacks.{i}.attention": logits for i, (logits, _) in enumerate(outputs) if logits is not None},
             {f"stacks.{i}.ffn.bias": routing for i, (_, routing) in enumerate(outputs) if routing is not None},

@@ -38,21 +38,23 @@ class ConvolvedProjection(nnx.Module):
         self.taps = init.uniform(Role.TABLE, -(TAPS**-0.5), TAPS**-0.5, taps=TAPS, heads=heads, channels=channels)
 
     def __call__(self, x: Float[Array, "B T D"], position: Int[Array, "B T"]) -> Float[Array, "B T H K"]:
-        return self._convolve(with_halo(project(x, self.projection), TAPS - 1), position)
+        return _convolve(self.taps[...], with_halo(project(x, self.projection), TAPS - 1), position)
 
     def resume(
         self, x: Float[Array, "B T D"], tail: Float[Array, "B H taps-1 K"], chunk: Chunk
     ) -> tuple[Float[Array, "B T H K"], Float[Array, "B H taps-1 K"]]:
         padded = jnp.concatenate([tail.swapaxes(1, 2), project(x, self.projection)], axis=1)
         new_tail = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, TAPS - 1))(padded, chunk.counts)
-        return self._convolve(padded, chunk.positions), new_tail.swapaxes(1, 2)
+        return _convolve(self.taps[...], padded, chunk.positions), new_tail.swapaxes(1, 2)
 
-    def _convolve(self, padded: Array, position: Array) -> Array:
-        total = jnp.zeros((), jnp.float32)
-        for tap, weights in enumerate(self.taps[...].astype(jnp.float32)):
-            in_document = position[:, :, None, None] >= TAPS - 1 - tap
-            total += weights * jnp.where(in_document, padded[:, tap : tap + position.shape[1]], 0)
-        return jax.nn.silu(total).astype(padded.dtype)
+
+@jax.checkpoint  # or the backward pass would keep a masked copy of the input for each tap
+def _convolve(taps: Array, padded: Array, position: Array) -> Array:
+    total = jnp.zeros((), jnp.float32)
+    for tap, weights in enumerate(taps.astype(jnp.float32)):
+        in_document = position[:, :, None, None] >= TAPS - 1 - tap
+        total += weights * jnp.where(in_document, padded[:, tap : tap + position.shape[1]], 0)
+    return jax.nn.silu(total).astype(padded.dtype)
 
 
 class KDA(nnx.Module):

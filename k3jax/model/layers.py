@@ -33,6 +33,7 @@ class RMSNorm(nnx.Module):
         return (x * inverse_rms(x, self.epsilon)[..., None] * self.gain[...]).astype(x.dtype)
 
 
+@jax.checkpoint  # cheaper to recompute than to keep its five intermediate results
 def situ_glu(gate: Float[Array, "*rows N"], up: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
     """SwiGLU with both factors softly capped, at 4 and 25."""
     a, u = gate.astype(jnp.float32), up.astype(jnp.float32)

@@ -22,7 +22,7 @@ from k3jax.model.stacking import in_layer_order
 from k3jax.optim.balancing import next_bias, overload
 from k3jax.optim.qk_clip import clip_logits
 from k3jax.parallel.fsdp import gather_weights
-from k3jax.parallel.mesh import BATCH_SPEC, CONTEXT, MESH_AXES, ROWS, copying_axes
+from k3jax.parallel.mesh import BATCH_SPEC, CONTEXT, MESH_AXES, ROWS, copying_axes, shards
 from k3jax.training.state import Setup, TrainState
 from pallas_kernels.cross_entropy import cross_entropy, score_tokens
 
@@ -36,9 +36,14 @@ class Gradients(NamedTuple):
 
 
 def train_step(setup: Setup, state: TrainState, batch: Batch, lr: Float[Array, ""]) -> tuple[TrainState, Arrays]:
-    """Gradients, the optimiser, QK-clip, then Quantile Balancing. A step that is not finite changes nothing."""
-    losses, gradients, (max_logits, routing) = compute_gradients(setup, state, batch)
+    return apply_gradients(setup, state, compute_gradients(setup, state, batch), lr)
 
+
+def apply_gradients(
+    setup: Setup, state: TrainState, found: Gradients, lr: Float[Array, ""]
+) -> tuple[TrainState, Arrays]:
+    """The optimiser, QK-clip, then Quantile Balancing. A step that is not finite changes nothing."""
+    losses, gradients, (max_logits, routing) = found
     direction, optimizer = setup.optimizer.update(gradients, state.optimizer, state.weights)
     weights = jax.tree.map(lambda weight, change: weight - lr * change, state.weights, direction)
     weights = clip_logits(weights, max_logits, setup.config.max_logit)
@@ -76,7 +81,7 @@ def compute_gradients(setup: Setup, state: TrainState, batch: Batch) -> Gradient
         return Gradients(
             lax.psum(losses, MESH_AXES),
             # Gathering has already summed each gradient over the axes that split its weight.
-            {name: lax.psum(gradient, copying_axes(setup.specs[name])) for name, gradient in gradients.items()},
+            {name: _sum_copies(gradient, setup.specs[name]) for name, gradient in gradients.items()},
             Statistics(lax.pmax(max_logits, MESH_AXES), lax.psum(routing, MESH_AXES)),
         )
 
@@ -102,6 +107,11 @@ def evaluation_step(setup: Setup, arrays: Arrays, batch: Batch) -> tuple[Scores,
         return lax.all_gather(scores, CONTEXT, axis=2, tiled=True), lax.psum(summed, MESH_AXES)
 
     return _map_over_devices(setup, on_each_device, (PartitionSpec(None, ROWS), REPLICATED), arrays, batch)
+
+
+def _sum_copies(gradient: Array, spec: PartitionSpec) -> Array:
+    """Even over axes of one device, a CPU would copy the gradient."""
+    return lax.psum(gradient, tuple(axis for axis in copying_axes(spec) if shards((axis,)) > 1))
 
 
 def _map_over_devices(setup: Setup, function: Callable[..., Any], out_specs: Any, arrays: Arrays, batch: Batch) -> Any:

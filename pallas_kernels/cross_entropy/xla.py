@@ -18,8 +18,8 @@ def score_tokens(
     """Each token's loss, and the most likely next token. For evaluation."""
 
     def score(block: list[Array]) -> tuple[Array, Array]:
-        losses, log_probabilities = _score_block(block[0], head, block[1])
-        return losses, log_probabilities.argmax(axis=-1)
+        logits = product("md,dn->mn", block[0], head, hidden.dtype)
+        return _score_block(logits, block[1])[0], logits.argmax(axis=-1)
 
     losses, predictions = lax.map(score, _blocks(head, hidden, targets))
     return losses.ravel()[: len(targets)], predictions.ravel()[: len(targets)]
@@ -35,12 +35,13 @@ def cross_entropy_xla(
 
 def _forward(hidden: Array, head: Array, targets: Array, weights: Array) -> tuple[Any, tuple[Array, Array]]:
     """The sum is a scalar, so its gradients can be taken now, while each block's logits exist."""
+    narrow = head.astype(hidden.dtype)  # or each block would do so, twice
 
     def visit(d_head: Array, block: list[Array]) -> tuple[Array, Any]:
         rows, own_targets, own_weights = block
-        losses, log_probabilities = _score_block(rows, head, own_targets)
-        d_logits = (jnp.exp(log_probabilities) - jax.nn.one_hot(own_targets, head.shape[1])) * own_weights[:, None]
-        d_rows = product("mn,dn->md", d_logits, head, hidden.dtype).astype(hidden.dtype)
+        losses, probabilities = _score_block(product("md,dn->mn", rows, narrow, hidden.dtype), own_targets)
+        d_logits = (probabilities - jax.nn.one_hot(own_targets, head.shape[1])) * own_weights[:, None]
+        d_rows = product("mn,dn->md", d_logits, narrow, hidden.dtype).astype(hidden.dtype)
         return d_head + product("md,mn->dn", rows, d_logits, hidden.dtype), (losses, d_rows)
 
     blocks = _blocks(head, hidden, targets, weights)
@@ -57,9 +58,13 @@ def _backward(gradients: tuple[Array, Array], cotangents: Any) -> tuple[Array, A
 cross_entropy_xla.defvjp(_forward, _backward)
 
 
-def _score_block(hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
-    log_probabilities = jax.nn.log_softmax(product("md,dn->mn", hidden, head, hidden.dtype))
-    return -jnp.take_along_axis(log_probabilities, targets[:, None], axis=1)[:, 0], log_probabilities
+def _score_block(logits: Array, targets: Array) -> tuple[Array, Array]:
+    """The losses and the probabilities, from one exponential of each logit."""
+    highest = logits.max(axis=1, keepdims=True)
+    shares = jnp.exp(logits - highest)
+    total = shares.sum(axis=1, keepdims=True)
+    losses = jnp.log(total) + (highest - jnp.take_along_axis(logits, targets[:, None], axis=1))
+    return losses[:, 0], shares / total
 
 
 def _blocks(head: Array, *arrays: Array) -> list[Array]:
