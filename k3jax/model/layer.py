@@ -70,8 +70,11 @@ class Layer(nnx.Module):
         routing = None
         block, starts_block = number // self.residual_block, number % self.residual_block == 0
 
-        update, extra = attend(self.attention_norm(read(self.attention_mix, stream, block + 1 - starts_block)))
-        stream = stream.close_block(block, when=starts_block).add(total(update))
+        # The mix does not count the new block yet. If it read the old buffer, XLA would copy that for it.
+        closed = stream.close_block(block, when=starts_block)
+        x = read(self.attention_mix, Stream(closed.blocks, stream.partial), block + 1 - starts_block)
+        update, extra = attend(self.attention_norm(x))
+        stream = closed.add(total(update))
 
         x = self.ffn_norm(read(self.ffn_mix, stream, block + 1))
         with jax.named_scope("moe"):

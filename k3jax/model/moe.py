@@ -41,12 +41,12 @@ class Experts(nnx.Module):
         compute: Compute,
     ) -> Float[Array, "M N"]:
         """The weighted sum of each token's chosen experts, in float32. A choice past the last adds nothing."""
-        apply, held, tokens = functools.partial(Experts._apply, compute=compute), self.gate.shape[0], len(x)
+        apply, held = functools.partial(Experts._apply, compute=compute), self.gate.shape[0]
         if shards(EXPERT) == 1:
             out = apply(self, jnp.repeat(x, choices.shape[1], axis=0), choices.ravel())
-            return jnp.sum(out.reshape(*choices.shape, -1) * shares[..., None], axis=1)
-        out = exchange(apply, held, self, deal(x), deal(choices, fill=held * shards(EXPERT)))
-        return deal(jnp.sum(out * deal(shares)[..., None], axis=1))[:tokens]
+        else:
+            out = exchange(apply, held, self, x, choices)
+        return jnp.sum(out.reshape(*choices.shape, -1) * shares[..., None], axis=1)
 
     def _apply(self, rows: Array, experts: Array, compute: Compute) -> Array:
         """Each row through its expert, of those on this device."""
@@ -79,8 +79,10 @@ class MoE(nnx.Module):
         # Padding is all alike, and would crowd a few experts.
         choices = jnp.where(real.reshape(-1, 1), choices, self.bias.size)
         with jax.named_scope("experts"):
-            routed = self.experts(project(tokens, self.down), choices, shares, compute)
-        out = project(self.norm(routed).astype(x.dtype), self.up) + self.shared(tokens)
+            latents = deal(project(tokens, self.down))
+            routed = self.experts(latents, deal(choices, fill=self.bias.size), deal(shares), compute)
+        routed = deal(self.norm(routed).astype(x.dtype))[: len(tokens)]  # normalised first, so that it travels narrow
+        out = project(routed, self.up) + self.shared(tokens)
         return out.reshape(x.shape), routing
 
     def route(

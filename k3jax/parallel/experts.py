@@ -37,7 +37,8 @@ def deal(x: Float[Array, "M ..."], fill: float = 0) -> Float[Array, "M2 ..."]:
     A document favours its own experts. With a part of every document, all devices send alike, and
     the rounds depend only on what each expert gets from the whole group.
     """
-    devices = shards(EXPERT)
+    if (devices := shards(EXPERT)) == 1:
+        return x
     hands = pad_to_multiple(x, devices, 0, fill).reshape(-1, devices, *x.shape[1:])
     return lax.collapse(lax.all_to_all(hands, EXPERT, 1, 1), 0, 2)
 

@@ -72,7 +72,7 @@ def exchanges(blueprint: Blueprint, placement: Placement, held: dict[Shards, flo
     add("statistics", "ring", MESH_AXES, 2 * 4 * moe_layers * model.experts * BINS, times=1)
 
     sent = degrees.expert * math.prod(round_size(tokens * model.experts_per_token, degrees.expert))
-    rows = sent * (2 * forwards + 2) * item + tokens * (forwards + 1) * (item + 4)
+    rows = sent * (2 * forwards + 2) * item + tokens * (forwards + 1) * 2 * item
     add("experts", "all_to_all", EXPERT, moe_layers * model.latent_width * rows)
 
     states = 2 * (degrees.context - 1).bit_length() * (forwards + 1) * 4 * model.heads * model.kda_head_width**2
