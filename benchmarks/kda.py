@@ -17,19 +17,25 @@ from tabulate import tabulate
 from pallas_kernels.kda import kda
 from pallas_kernels.timing import hardware, median_seconds
 
+MEAN_DOCUMENT = 200  # tokens, when packed
 
-def ours(q: Array, k: Array, v: Array, z: Array, beta: Array, log_rate: Array, bias: Array) -> Array:
+
+def ours(
+    segment_ids: Array | None, q: Array, k: Array, v: Array, z: Array, beta: Array, log_rate: Array, bias: Array
+) -> Array:
     logits = jnp.exp(log_rate)[:, None] * (z + bias.reshape(len(log_rate), -1))
-    return kda(q, k, v, logits, beta, activate=True)[0]
+    return kda(q, k, v, logits, beta, segment_ids, activate=True)[0]
 
 
-def peer(q: Array, k: Array, v: Array, z: Array, beta: Array, log_rate: Array, bias: Array) -> Array:
+def peer(_: None, q: Array, k: Array, v: Array, z: Array, beta: Array, log_rate: Array, bias: Array) -> Array:
     options = {"use_qk_l2norm": True, "use_gate_in_kernel": True, "lower_bound": -5.0, "implementation": "xla_chunked"}
     return tokamax.ops.kimi_delta_attention(q, k, v, z, beta, a_log=log_rate, delta_time_bias=bias, **options)[0]
 
 
-def forward_and_backward(function: Callable[..., Array], cotangent: Array, *inputs: Array) -> tuple[Array, ...]:
-    out, pullback = jax.vjp(function, *inputs)
+def forward_and_backward(
+    function: Callable[..., Array], segment_ids: Array | None, cotangent: Array, *inputs: Array
+) -> tuple[Array, ...]:
+    out, pullback = jax.vjp(functools.partial(function, segment_ids), *inputs)
     return out, *pullback(cotangent)
 
 
@@ -41,9 +47,15 @@ def compare(length: int, heads: int, width: int) -> dict[str, object]:
     cotangent, q, k, v, z = jax.random.normal(jax.random.key(0), (5, 1, length, heads, width))
     beta = jax.random.uniform(jax.random.key(1), (1, length, heads))
     inputs = [cotangent, q, k, v, z, beta, jnp.zeros(heads), jnp.full(heads * width, -4.0)]
+    packed = jnp.cumsum(jax.random.bernoulli(jax.random.key(2), 1 / MEAN_DOCUMENT, (1, length)), axis=1)
 
     calls, memory = [], []
-    for function, arguments in ((ours, inputs), (peer, list(map(heads_first, inputs)))):
+    contenders: list[tuple[Callable[..., Array], list[Array | None]]] = [
+        (ours, [None, *inputs]),
+        (peer, [None, *map(heads_first, inputs)]),
+        (ours, [packed, *inputs]),
+    ]
+    for function, arguments in contenders:
         compiled = jax.jit(functools.partial(forward_and_backward, function)).lower(*arguments).compile()
         calls.append(functools.partial(compiled, *arguments))
         memory.append(compiled.memory_analysis().temp_size_in_bytes / 1e6)  # type: ignore[union-attr]
@@ -56,6 +68,7 @@ def compare(length: int, heads: int, width: int) -> dict[str, object]:
         "k3jax ms": 1e3 * seconds[0],
         "Tokamax ms": 1e3 * seconds[1],
         "speed-up": seconds[1] / seconds[0],
+        "packed over whole": seconds[2] / seconds[0],
         "k3jax MB": memory[0],
         "Tokamax MB": memory[1],
         "difference": difference,

@@ -18,7 +18,6 @@ from typing import NamedTuple
 import jax
 from tabulate import tabulate
 
-from k3jax.config import PRESETS
 from k3jax.config.flags import ConfigParser
 from k3jax.config.timeline import Timeline
 from k3jax.parallel.experts import round_size
@@ -132,7 +131,7 @@ def main() -> None:
     parser.add_argument("--hlo", type=Path, metavar="FILE", help="keep the program's text here, or reuse it")
     parser.add_argument("--lines", type=int, default=12, metavar="N", help="of each table")
     flags = parser.read_flags(["--config=8k_stage.py", *sys.argv[1:]])
-    config = fit_without_data(parser.read_config(flags, lambda _: ("k3", PRESETS["k3"])))
+    config = fit_without_data(parser.read_config(flags, lambda: "k3", inherited=None, check=None))
     planner = absent_planner(config, CLUSTER)
     placement = planner.choose(Timeline(config).phases[0]).estimate.placement
     if flags.hlo and flags.hlo.exists():

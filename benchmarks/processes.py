@@ -17,9 +17,16 @@ SECONDS_BETWEEN_SAMPLES = 0.1
 
 
 class Finished(NamedTuple):
-    output: str  # with its errors
+    lines: list[tuple[float, str]]  # of its output and errors, each with the seconds after which it came
     seconds: float
     peak_gib: float  # resident, in all its processes together
+
+    @property
+    def output(self) -> str:
+        return "".join(line for _, line in self.lines)
+
+    def seconds_until(self, words: str) -> float:
+        return next(seconds for seconds, line in self.lines if words in line)
 
 
 def command(name: str, *arguments: object) -> list[str]:
@@ -37,16 +44,17 @@ def run(words: Sequence[str], status: int = 0, **environment: str) -> Finished:
     with ThreadPoolExecutor(1) as sampler:
         sampled = sampler.submit(_sample_peak, psutil.Process(process.pid), ended)
         try:
-            output = process.stdout.read()
+            lines = [(time.perf_counter() - start, line) for line in process.stdout]
             _, ending, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - start
         finally:
             ended.set()
-    if os.waitstatus_to_exitcode(ending) != status:
-        sys.exit(f"{' '.join(words)} ended with status {os.waitstatus_to_exitcode(ending)}:\n{output}")
     # Linux's own figure misses no moment, but is of one process, and starts from the peak of the one that started it.
     is_own = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return Finished(output, seconds, max(sampled.result(), 1024 * usage.ru_maxrss * is_own) / 2**30)
+    finished = Finished(lines, seconds, max(sampled.result(), 1024 * usage.ru_maxrss * is_own) / 2**30)
+    if os.waitstatus_to_exitcode(ending) != status:
+        sys.exit(f"{' '.join(words)} ended with status {os.waitstatus_to_exitcode(ending)}:\n{finished.output}")
+    return finished
 
 
 def _sample_peak(process: psutil.Process, ended: threading.Event) -> int:

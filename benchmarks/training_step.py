@@ -6,51 +6,60 @@ MaxText calls cloud services by default, so it runs in a Linux network namespace
 """
 
 import argparse
-import os
 import re
 import statistics
-import subprocess
-import sys
+import sysconfig
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from tabulate import tabulate
 
 from benchmarks import comparison
+from benchmarks.processes import command, run
 from k3jax.storage import Folder
 from k3jax.training.metrics import read_rows
-from pallas_kernels.timing import hardware
 
 STEPS, WARM_UP = 8, 3
+DOCUMENTS = 16
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def run(command: list[str], **environment: str) -> tuple[str, float]:
-    """The command's output, and its peak resident memory in GiB."""
-    process = subprocess.Popen(
-        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    output = process.stdout.read()  # type: ignore[union-attr]
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(output)
-    return output, usage.ru_maxrss / 2**20
+class Figures(NamedTuple):
+    tokens_per_s: float
+    peak_gib: float
+    first_step: float  # seconds from the command's start to that step's line
+    resumed_step: float | None = None  # the same, with the first job's checkpoint and compiled programs
 
 
-def time_k3jax(length: int, workdir: Path) -> tuple[float, float]:
-    flags = [f"--config={comparison.__file__}", f"--workdir={workdir}", f"--stop_after_steps={STEPS}"]
-    _, memory = run([sys.executable, "-m", "k3jax.train", *flags, f"--stages.only.seq_len={length}"])
-    return statistics.median(row["tokens_per_s"] for row in read_rows(Folder(workdir))[WARM_UP:]), memory
+def prepare_long_documents(folder: Path) -> Path:
+    """A row of MaxText's synthetic data is one document. Shorter ones would save us attention."""
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    (raw := folder / "raw").mkdir()
+    for number in range(DOCUMENTS):
+        (raw / f"{number}.txt").write_bytes(b"".join(source.read_bytes() for source in sources[number::DOCUMENTS]))
+    run(command("prepare", raw, f"--out={folder}/corpus", "--held_out=0.2"))
+    return folder / "corpus"
 
 
-def time_maxtext(python: str, length: int, workdir: Path) -> tuple[float, float]:
+def time_k3jax(length: int, corpus: Path, workdir: Path, *more: str) -> Figures:
+    flags = [f"--config={comparison.__file__}", f"--data={corpus}", f"--workdir={workdir}", *more]
+    train = command("train", *flags, f"--stages.only.seq_len={length}")
+    first = run([*train, f"--stop_after_steps={STEPS}"])
+    speed = statistics.median(row["tokens_per_s"] for row in read_rows(Folder(workdir))[WARM_UP:])
+    resumed = run([*train, f"--stop_after_steps={STEPS + 1}"])
+    return Figures(speed, first.peak_gib, first.seconds_until(" step 1/"), resumed.seconds_until(f" step {STEPS + 1}/"))
+
+
+def time_maxtext(python: str, length: int, workdir: Path) -> Figures:
     base = next(Path(python).parent.parent.glob("lib/*/site-packages/maxtext/configs/base.yml"))
     settings = maxtext_settings(length) | {"base_output_directory": workdir}
-    command = [python, "-m", "maxtext.trainers.pre_train.train", str(base)]
-    command += [f"{name}={value}".replace(" ", "") for name, value in settings.items()]
-    output, memory = run([*LOOPBACK_ONLY, *command], DECOUPLE_GCLOUD="TRUE", HF_HUB_OFFLINE="1", JAX_PLATFORMS="cpu")
-    seconds = re.findall(r"completed step: \d+, seconds: ([\d.]+)", output)
-    return length / statistics.median(map(float, seconds[WARM_UP:])), memory
+    train = [*LOOPBACK_ONLY, python, "-m", "maxtext.trainers.pre_train.train", str(base)]
+    train += [f"{name}={value}".replace(" ", "") for name, value in settings.items()]
+    finished = run(train, DECOUPLE_GCLOUD="TRUE", HF_HUB_OFFLINE="1", JAX_PLATFORMS="cpu", PYTHONUNBUFFERED="1")
+    seconds = [float(found) for found in re.findall(r"completed step: \d+, seconds: ([\d.]+)", finished.output)]
+    speed = length / statistics.median(seconds[WARM_UP:])
+    return Figures(speed, finished.peak_gib, finished.seconds_until("completed step: 0,"))
 
 
 def maxtext_settings(length: int) -> dict[str, object]:
@@ -105,14 +114,21 @@ def maxtext_settings(length: int) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", required=True, help="the Python that has MaxText")
-    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 8192])
     flags = parser.parse_args()
-    print(hardware())
     with tempfile.TemporaryDirectory() as folder:
-        ours = time_k3jax(flags.length, Path(folder, "k3jax"))
-        theirs = time_maxtext(flags.peers, flags.length, Path(folder, "maxtext"))
-    print(tabulate([("k3jax", *ours), ("MaxText", *theirs)], ["", "tokens/s", "peak GiB"], floatfmt=".1f"))
-    print(f"{ours[0] / theirs[0]:.1f} times MaxText's speed at {flags.length} tokens")
+        corpus = prepare_long_documents(Path(folder))
+        for length in flags.lengths:
+            figures = {
+                f"k3jax, remat={remat}": time_k3jax(
+                    length, corpus, Path(folder, f"{remat} {length}"), f"--compute.remat={remat}"
+                )
+                for remat in ("none", "layer")
+            }
+            figures["MaxText"] = peer = time_maxtext(flags.peers, length, Path(folder, "maxtext"))
+            rows = [(name, own.tokens_per_s / peer.tokens_per_s, *own) for name, own in figures.items()]
+            headers = [f"{length} tokens", "speed-up", "tokens/s", "peak GiB", "first step, s", "resumed, s"]
+            print(tabulate(rows, headers, floatfmt=".2f"), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
