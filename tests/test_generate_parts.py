@@ -23,6 +23,13 @@ from k3jax.hf.config import make_config
 from k3jax.tokenizers import Bytes
 
 
+def test_short_prompts_are_read_together_in_decodings_shape():
+    prompts = [Encoded(np.arange(length, dtype=np.int32)) for length in (5, 20, 1, 9)]
+    chunks = list(cut_into_chunks(prompts, np.zeros((1, 4), int), 1, None))
+    assert [tokens.shape for tokens, *_ in chunks] == [(4, 1)] * 20
+    assert [int(tokens[3, 0]) for tokens, _, chunk in chunks if chunk.real[3, 0]] == list(range(9))
+
+
 def test_a_long_prompt_pads_no_short_ones():
     prompts = [Encoded(np.ones(length, np.int32)) for length in [5] * 20 + [10_000]]
     chunks = list(cut_into_chunks(prompts, np.zeros((1, 21), int), 100, None))

@@ -27,7 +27,7 @@ def default_chunk_tokens(mesh: Mesh, longest: int) -> int:
 
 def chunk_shape(longest: int, texts: int, chunk_tokens: int) -> tuple[int, int]:
     """The rows and tokens that one group of devices takes at once, if it holds `texts`."""
-    if longest <= 1:
+    if min(longest, chunk_tokens) <= 1:
         return texts, 1  # decoding's own programs
     tokens = MIN_TOKENS
     while tokens < longest:

@@ -88,7 +88,7 @@ def _embed(
     embedded = join(table[...][jnp.where(chunk.real, tokens, 0)])
     if features is not None:
         embedded = jnp.where(tokens[..., None] == FEATURE, features, embedded)
-    return Stream(jnp.stack([embedded] * setting.config.residual_blocks), embedded), chunk
+    return Stream.of(embedded, setting.config.residual_blocks), chunk
 
 
 def _layer(
