@@ -23,7 +23,8 @@ from k3jax.storage import Folder
 from k3jax.tokenizers import load_tokenizer, store_tokenizer
 from k3jax.train import parse_command
 from k3jax.training.fitting import load_data
-from k3jax.training.workdir import Run, saved_tokenizer
+from k3jax.training.workdir import COMMIT_FILE, Run, saved_tokenizer, write_run
+from k3jax.weight_sources import find_weights
 
 TOWER = {"width": 8, "layers": 1, "heads": 2, "head_width": 12, "mlp_width": 20, "table_side": 3}
 CONFIG = f"""
@@ -135,3 +136,16 @@ def test_weights_bring_their_tokenizer_or_are_refused(tmp_path):
     assert (pipeline.tokenizer.end_of_document, fitted.model.vocab_size) == (257, 163_840)
     stored = Run(fitted, fingerprint, tokenizer=store_tokenizer(Folder(config.workdir), pipeline.tokenizer))
     assert load_data(dataclasses.replace(config, start=Start()), stored).config.model == fitted.model
+
+
+def test_a_run_may_lie_where_a_checkpoint_would(tmp_path):
+    """As with --workdir=/checkpoints/$SLURM_JOB_ID."""
+    workdir, tokenizer = Folder(tmp_path / "checkpoints/4711"), load_tokenizer(str(write_ranks(tmp_path / "ranks")))
+    config = parse_command(["--config=quickstart.py", f"--workdir={workdir}"])[0]
+    write_run(workdir, Run(config, "", tokenizer=store_tokenizer(workdir, tokenizer)))
+    for step in (5, 7):
+        workdir.write(f"checkpoints/{step}/{COMMIT_FILE}", b"done")
+    for name, steps in {str(workdir): (7, 5), workdir / "checkpoints/5": (5,)}.items():
+        source = find_weights(name)
+        assert (source.folder, source.steps) == (str(workdir), steps)
+        assert saved_tokenizer(source.folder).record == tokenizer.record

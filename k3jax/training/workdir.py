@@ -122,9 +122,9 @@ def write_newest(workdir: Folder, step: int) -> None:
 
 
 def _split_source(source: str) -> tuple[Folder, str | None]:
-    """The work directory, and the step if `source` names one checkpoint."""
-    one = re.fullmatch(rf"(?:(.*)/)?{CHECKPOINTS}(\d+)/*", source)
-    return (Folder(one[1] or "."), one[2]) if one else (Folder(source), None)
+    """The work directory, and the step if `source` names one checkpoint. A run may lie at checkpoints/NUMBER too."""
+    folder, one = Folder(source), re.fullmatch(rf"(.*/)?{CHECKPOINTS}(\d+)/*", source)
+    return (Folder(one[1] or "."), one[2]) if one and folder.read(RUN_FILE) is None else (folder, None)
 
 
 def _saved_steps(workdir: Folder) -> tuple[int, ...]:
