@@ -223,3 +223,10 @@ def test_a_presets_vocabulary_becomes_the_tokenizers_unless_one_is_given(flags, 
 def test_a_bad_mixture_is_named(flags, message):
     with pytest.raises(UserError, match=message):
         config_of("--config=quickstart.py", "--data.sources.a.paths=x", "--data.sources.b.paths=y", *flags)
+
+
+def test_a_flag_without_a_value_does_not_swallow_the_next():
+    assert config_of("--config=quickstart.py", "--seed", "3", "--data.image_field", "").seed == 3
+    for rest in (["--seed=3"], []):
+        with pytest.raises(UserError, match=r"--logging\.wandb_project has no value"):
+            config_of("--config=quickstart.py", "--logging.wandb_project", *rest)

@@ -104,5 +104,7 @@ def _parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
         name, equals, value = word.removeprefix("--").partition("=")
         if not word.startswith("--"):
             raise UserError(f"unexpected argument {word!r}; write settings as --section.field=VALUE")
-        overrides[name] = value if equals else next(words, "")
+        if not equals and (value := next(words, "--")).startswith("--"):
+            raise UserError(f"{word} has no value; write settings as --section.field=VALUE, and see --help for them")
+        overrides[name] = value
     return overrides
