@@ -142,6 +142,9 @@ def test_each_layout_of_a_record_gives_the_same_document(tmp_path):
     assert sorted(documents(prepared(tmp_path / "b.parquet"))) == [
         [*spelled(*size), *b"a cat"] for size in [(20, 20), (30, 60)]
     ]
+    both = {"text": ["a cat", "a cat"], "images": [[still], None], "image": [None, clip[0]]}
+    pq.write_table(pa.table(both), tmp_path / "c.parquet")
+    assert documents(prepared(tmp_path / "c.parquet")) == documents(prepared(tmp_path / "b.parquet"))
     assert documents(prepared(tmp_path / "a.jsonl", image_field="")) == [list(marked["text"].encode())]
 
 

@@ -18,7 +18,7 @@ class ParquetReader(Reader):
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False)
         if not self._has_text_field(0, names := file.schema_arrow.names):
             return
-        columns = [self._recipe.text_field, *[name for name in self._recipe.image_fields if name in names][:1]]
+        columns = [self._recipe.text_field, *(name for name in self._recipe.image_fields if name in names)]
         groups = self._piece.share(file.num_row_groups)
         self._before = sum(file.metadata.row_group(group).num_rows for group in range(groups.start))
         for done, group in enumerate(groups, start=1):
@@ -28,7 +28,7 @@ class ParquetReader(Reader):
                 texts, *images = map(batch.column, columns)
                 if texts.type in (pa.string(), pa.large_string()):  # as bytes, so that a bad one can be named
                     texts = texts.cast(pa.large_binary())
-                for fields in zip(texts.to_pylist(), *(column.to_pylist() for column in images), strict=True):
+                for text, *pictures in zip(texts.to_pylist(), *(column.to_pylist() for column in images), strict=True):
                     self._number += 1
-                    yield Record(self._number, *fields)
+                    yield Record(self._number, text, next(filter(None, pictures), None))
             self._report(self._piece.size * done // len(groups))
