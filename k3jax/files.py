@@ -4,7 +4,7 @@ import functools
 import io
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from k3jax.errors import UserError
@@ -35,6 +35,14 @@ def read_ranges(ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
     places = [(*locate(path), start, stop) for path, start, stop in ranges]
     for folder, name, reading in [(folder, name, folder.start_read(name, *ends)) for folder, name, *ends in places]:
         yield folder.finish_read(name, reading)
+
+
+def file_sizes(paths: Collection[str]) -> dict[str, int]:
+    """Of those that exist. In a bucket, it takes one listing for each folder."""
+    sizes = {path: os.path.getsize(path) for path in paths if os.path.isfile(path)}
+    for bucket, prefix in {locate(path.rpartition("/")[0] + "/") for path in paths if path.startswith(GCS)}:
+        sizes |= {bucket / name: size for name, (size, _) in bucket.objects(prefix).items()}
+    return {path: sizes[path] for path in paths if path in sizes}
 
 
 def locate(path: str) -> tuple[Folder, str]:

@@ -379,6 +379,18 @@ def test_bad_megatron_files_are_named(tmp_path, suffix, change, message):
         prepared(path)
 
 
+def test_an_index_refuses_megatron_files_that_have_changed_or_gone(tmp_path):
+    sequences = [[list(text.encode())] for text in TEXTS]
+    prepared(write_megatron(tmp_path / "a", sequences), out=tmp_path / "out", in_place=True, held_out=0.1)
+    assert sorted(texts_of(load(tmp_path / "out")[0].sources["data"][0])) == sorted(TEXTS)
+    write_megatron(tmp_path / "a", [[[1, 2, 3]], *sequences])
+    with pytest.raises(UserError, match=r"is an index of .*a\.bin, which has changed in size"):
+        load(tmp_path / "out")
+    (tmp_path / "a.bin").unlink()
+    with pytest.raises(UserError, match=r"a\.bin, which is missing"):
+        load(tmp_path / "out")
+
+
 def test_positions_past_32_bits_survive(tmp_path):
     line = Line([None], np.array([(0, part, 5, 2**31 + 5) for part in range(9)]))
     assert list(line.cut(2**34 - 2, 2**34 + 3)) == [(None, 7, 2**31 + 3, 2**31 + 5), (None, 8, 5, 8)]

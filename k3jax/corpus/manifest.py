@@ -83,7 +83,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     max_patches: int
     totals: Totals
     shelf_sizes: bytes  # `part_tokens`, as 64-bit numbers
-    megatron_files: list[tuple[str, str]]  # the path and type of each .bin file that the parts point into
+    megatron_files: list[tuple[str, str, int]]  # the path, type and size of each .bin file that the parts point into
 
     @property
     def part_tokens(self) -> Int[np.ndarray, "parts shelves"]:

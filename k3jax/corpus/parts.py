@@ -66,7 +66,7 @@ class Corpus:
             return self._open(Array, part, "tokens").read(start, stop)
         tokens, stretches, ranges = np.full(stop - start, self._end_of_document, np.int32), [], []
         for first, last, file, offset in self._open(Table, part, "places").overlapping(start, stop):
-            path, dtype = files[file]
+            path, dtype, _ = files[file]
             begin, end, width = max(first, start), min(last - 1, stop), np.dtype(dtype).itemsize
             stretches.append((tokens[begin - start : end - start], dtype))
             ranges.append((path, offset + (begin - first) * width, offset + (end - first) * width))

@@ -34,10 +34,14 @@ class Preparation:
         self._folder, self._recipe, self._tokenizer = folder, recipe, tokenizer
         self._digest = recipe_digest(files, recipe, tokenizer)
         self._rounds_folder = f"{WORK}/{self._digest}"
-        in_place = [(file.file.path, file.idx) for file in files if recipe.in_place and file.idx]
-        self._megatron_files = [(path, megatron.read_header(index).dtype) for path, index in in_place]
+        self._megatron_files = [
+            (piece.file.path, megatron.read_header(piece.idx).dtype, piece.file.size)
+            for piece in files
+            if recipe.in_place and piece.idx
+        ]
         self._files = files
-        self._workers = Workers(folder, recipe, tokenizer, {path: n for n, (path, _) in enumerate(in_place)}, cores)
+        file_numbers = {path: number for number, (path, *_) in enumerate(self._megatron_files)}
+        self._workers = Workers(folder, recipe, tokenizer, file_numbers, cores)
         self._claim()
 
     def result(self) -> Manifest | None:

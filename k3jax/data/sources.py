@@ -17,6 +17,7 @@ from k3jax.corpus.preparation import Preparation, recipe_digest
 from k3jax.corpus.recipe import Piece, Recipe, identify
 from k3jax.corpus.workers import usable_cores
 from k3jax.errors import UserError
+from k3jax.files import file_sizes
 from k3jax.parallel import hosts
 from k3jax.storage import Folder
 from k3jax.tokenizers import Tokenizer
@@ -113,6 +114,11 @@ def _whole_manifest(folder: str, data: Data) -> Manifest:
     for name in ("held_out", "max_patches") if manifest.totals.pictures else ("held_out",):
         if getattr(data, name) not in (None, own := getattr(manifest, name)):
             raise UserError(f"{folder} was prepared with --{name}={own}; pass --data.{name}=None, or prepare it again")
+    sizes = file_sizes([path for path, *_ in manifest.megatron_files])
+    for path, _, size in manifest.megatron_files:
+        if sizes.get(path) != size:
+            problem = "has changed in size" if path in sizes else "is missing"
+            raise UserError(f"{folder} is an index of {path}, which {problem}; bring it back, or prepare it again")
     return manifest
 
 
