@@ -301,6 +301,7 @@ def test_the_command_prints_a_summary_and_overwrites_nothing(tmp_path, capsys):
         ([path, out, "--held_out=0.2"], "holds a corpus of other files or settings"),
         ([path, f"--out={tmp_path}/out/parts"], "holds other files"),
         ([path, f"--out={path}"], "is a file"),
+        ([path, f"--out={tmp_path}"], f"a.jsonl lies in {tmp_path}, where k3jax writes"),
         ([tmp_path / "out", f"--out={tmp_path}/new"], "is a prepared corpus already"),
         (
             [write(tmp_path / "a.png", b"\0\1"), f"--out={tmp_path}/new"],

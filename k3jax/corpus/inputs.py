@@ -30,10 +30,12 @@ class Found(NamedTuple):
 def find_inputs(patterns: Sequence[str], skip: Sequence[str] = ()) -> Found:
     """A folder stands for all under it but hidden files. Nothing at or under the paths in `skip` counts."""
     files: dict[str, Input] = {}
-    skipped = tuple(f"{path}/" for path in skip)
     for pattern in patterns:
-        found = _in_bucket(pattern, skipped) if "://" in pattern else _on_disk(pattern, skipped)
+        found = _named_by(pattern, skip)
         if not any(file.size for file in found):
+            hidden = [file.path for file in _named_by(pattern, ()) if file.size]
+            for own in (own for own in skip if hidden and f"{hidden[0]}/".startswith(f"{own}/")):
+                raise UserError(f"{pattern} lies in {own}, where k3jax writes files of its own; keep the two apart")
             raise UserError(f"{pattern} holds no text; name a file, a folder or a glob with text in it")
         files |= {file.path: file for file in found}
     corpora = sorted(os.path.dirname(path) for path in files if os.path.basename(path) == MANIFEST_FILE)
@@ -70,6 +72,10 @@ def megatron_pair(path: str) -> list[str]:
 def _partners(matches: Sequence[str], prefix: str) -> list[str]:
     halves = [match for match in matches if match.lower().endswith(MEGATRON_SUFFIXES)] if matches else [prefix]
     return [file for half in halves for file in megatron_pair(half)]
+
+
+def _named_by(pattern: str, skip: Sequence[str]) -> list[Input]:
+    return (_in_bucket if "://" in pattern else _on_disk)(pattern, tuple(f"{path}/" for path in skip))
 
 
 def _on_disk(pattern: str, skipped: tuple[str, ...]) -> list[Input]:
