@@ -1,6 +1,5 @@
 """Mistakes in a config's data and tasks that show without JAX. Opening the data finds them too, but seconds later."""
 
-import os
 from dataclasses import replace
 
 from curricula import K3_STAGES
@@ -8,10 +7,7 @@ from k3jax.config import Config, Stage
 from k3jax.config.evidence import Code
 from k3jax.tokenizers import Bytes
 
-
-def is_alone() -> bool:
-    """Several hosts must share their errors, which takes JAX."""
-    return not os.environ.get("K3JAX_COORDINATOR")
+INSTRUCTION_BYTES = 8  # more than any built-in text task has
 
 
 def check_inputs(config: Config) -> None:
@@ -30,14 +26,18 @@ def check_paths(config: Config) -> None:
 
 
 def _try_text_tasks(stage: Stage) -> None:
-    """The built-in ones, which are quick, and the same with every tokenizer."""
-    from k3jax.evidence import picture_tasks
+    """The built-in ones, which are quick. With another tokenizer, only their instruction may be shorter."""
     from k3jax.evidence.course import Course
+    from k3jax.evidence.setter import WITH_PICTURES, TooShortError
 
     tasks = tuple(
         task
         for task in stage.evidence.tasks
-        if task.weight and not isinstance(task.kind, Code) and not hasattr(picture_tasks, str(task.kind or task.name))
+        if task.weight and not isinstance(task.kind, Code) and (task.kind or task.name) not in WITH_PICTURES
     )
-    if tasks:
-        Course(replace(stage, evidence=replace(stage.evidence, tasks=tasks)), Bytes(), seed=0)
+    try:
+        if tasks:
+            Course(replace(stage, evidence=replace(stage.evidence, tasks=tasks)), Bytes(), seed=0)
+    except TooShortError as error:
+        if error.window - error.length > INSTRUCTION_BYTES:
+            raise

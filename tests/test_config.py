@@ -4,11 +4,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from corpora import write_ranks
 
 from k3jax.config import PRESETS
 from k3jax.config.loading import check_with_any_preset, flatten, read_config_file, unflatten
 from k3jax.config.timeline import Timeline
 from k3jax.errors import UserError
+from k3jax.preflight import check_inputs
 from k3jax.storage import Folder
 from k3jax.train import parse_command
 from k3jax.training.fitting import fit_without_data
@@ -230,3 +232,18 @@ def test_a_flag_without_a_value_does_not_swallow_the_next():
     for rest in (["--seed=3"], []):
         with pytest.raises(UserError, match=r"--logging\.wandb_project has no value"):
             config_of("--config=quickstart.py", "--logging.wandb_project", *rest)
+
+
+def test_the_early_check_passes_a_task_that_fits_only_with_the_runs_tokenizer(tmp_path):
+    # Three names of two writes each, ASK and the instruction, three answers, and one token of text.
+    window, ranks = 3 * 2 * 2 + 2 + 3 * 2 + 1, write_ranks(tmp_path / "ranks", [b"latest"])
+    evidence = "Evidence(facts=3, tasks=(Task(name='latest', difficulty={'writes': 2}),))"
+    (tmp_path / "mine.py").write_text(
+        f"{HEADER}config = Config(stages=(Stage(name='a', seq_len={window}, share=1, evidence={evidence}),))"
+    )
+    flags = ["--config=mine.py", "--model=nano"]
+    fit_without_data(parse_command([*flags, f"--data.tokenizer={ranks}"], check_inputs)[0])
+    with pytest.raises(UserError, match=f"need a window of {window + 5}, not {window}"):
+        fit_without_data(config_of(*flags))
+    with pytest.raises(UserError, match="need a window of"):
+        parse_command([*flags, "--stages.a.seq_len=8"], check_inputs)

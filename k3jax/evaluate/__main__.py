@@ -13,8 +13,8 @@ from k3jax.config.flags import CommandParser
 from k3jax.errors import run_command
 from k3jax.evaluate.request import MAX_LENGTH, Request
 from k3jax.evaluate.table import describe
-from k3jax.parallel.hosts import claim_gpu_memory, is_leader, join_hosts, prepare_virtual_devices
-from k3jax.preflight import check_paths, is_alone
+from k3jax.parallel.hosts import claim_gpu_memory, is_alone, is_leader, join_hosts, prepare_virtual_devices
+from k3jax.preflight import check_paths
 from k3jax.weight_sources import find_weights
 
 

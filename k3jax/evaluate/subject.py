@@ -9,8 +9,7 @@ from k3jax.config.timeline import Timeline
 from k3jax.data.sources import user_cache
 from k3jax.errors import UserError, suggest
 from k3jax.evaluate.request import Request
-from k3jax.evidence import picture_tasks
-from k3jax.evidence.setter import BUILT_IN
+from k3jax.evidence.setter import BUILT_IN, WITH_PICTURES
 from k3jax.weight_sources import WeightSource
 
 WITHOUT_A_RUN = Config(stages=(Stage(name="8k", seq_len=8192, share=1),))
@@ -89,7 +88,7 @@ def _choose_tasks(evidence: Evidence, request: Request, file: Config | None, mod
     for name in names:
         if name not in known:
             raise UserError(f"--tasks names no task (got {name!r}); {suggest(name, known)}")
-        if request.tasks and not model.vision and hasattr(picture_tasks, str(known[name].kind or name)):
+        if request.tasks and not model.vision and (known[name].kind or name) in WITH_PICTURES:
             raise UserError(f"the task {name} has pictures, and this model has no vision tower")
     # A run stores only a function's name and hash, which is what a Code equals.
     kinds = (task.kind for stage in (file.stages if file else ()) for task in stage.evidence.tasks)

@@ -20,6 +20,12 @@ from k3jax.evidence.scatter import Sample, scatter, script, shuffle
 from k3jax.evidence.spelling import Spelled, spell_pieces
 from k3jax.tokenizers import Tokenizer
 
+WITH_PICTURES: dict[str, Callable[..., Puzzle]] = {
+    "picture_recall": picture_tasks.picture_recall,
+    "picture_chain": picture_tasks.picture_chain,
+    "picture_count": picture_tasks.picture_count,
+    "motion": picture_tasks.motion,
+}
 BUILT_IN: dict[str, Callable[..., Puzzle]] = {
     "recall": text_tasks.recall,
     "chain": text_tasks.chain,
@@ -27,10 +33,7 @@ BUILT_IN: dict[str, Callable[..., Puzzle]] = {
     "count": text_tasks.count,
     "order": text_tasks.order,
     "parts": text_tasks.parts,
-    "picture_recall": picture_tasks.picture_recall,
-    "picture_chain": picture_tasks.picture_chain,
-    "picture_count": picture_tasks.picture_count,
-    "motion": picture_tasks.motion,
+    **WITH_PICTURES,
 }
 TRIALS, ATTEMPTS = 16, 1000
 PUZZLES_A_TEXT = 128  # with so many, only 4 texts in 100 million have none that is held out
@@ -39,9 +42,10 @@ MAX_FACTS, MAX_TRIAL_TOKENS = 1024, 2**20
 
 
 class TooShortError(UserError):
-    def __init__(self, setting: str, task: str, need: str, length: int) -> None:
-        super().__init__(f"{setting}: {need}; lower its facts, or set its weight to 0")
-        self.task, self.need, self.length = task, need, length
+    def __init__(self, setting: str, task: str, facts: int, window: int, length: int) -> None:
+        self.task, self.window, self.length = task, window, length
+        self.need = f"{facts} facts need a window of {window}, not {length}"
+        super().__init__(f"{setting}: {self.need}; lower its facts, or set its weight to 0")
 
 
 class Setter:
@@ -64,8 +68,7 @@ class Setter:
     def try_window(self, length: int) -> None:
         """Builds one whole row."""
         if length < self._window:
-            need = f"{self._facts} facts need a window of {self._window}, not {length}"
-            raise TooShortError(self._setting, self.task.name, need, length)
+            raise TooShortError(self._setting, self.task.name, self._facts, self._window, length)
         rng, row = np.random.default_rng(0), empty_row(min(length, max(MAX_TRIAL_TOKENS, self._window)))
         row.tokens[:], row.segment_ids[:] = _trial_text(rng, len(row.tokens)), PADDING + 1
         self.sample(row, rng, held_out=self._only_evaluated)

@@ -36,6 +36,11 @@ def prepare_virtual_devices() -> None:
         os.environ["XLA_FLAGS"] = " ".join([*waits, flags])
 
 
+def is_alone() -> bool:
+    """Known without JAX, which several hosts need to share their errors."""
+    return not os.environ.get("K3JAX_COORDINATOR")
+
+
 def join_hosts() -> None:
     """Does nothing unless a launcher set K3JAX_COORDINATOR. It must come before any use of devices."""
     if not (coordinator := os.environ.get("K3JAX_COORDINATOR")):
