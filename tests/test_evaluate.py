@@ -132,6 +132,15 @@ def test_a_trained_length_that_is_too_short_for_the_tasks_is_left_out(whole, cap
     assert "Rows of 16 tokens are left out" in capsys.readouterr().err
 
 
+def test_a_run_whose_data_is_elsewhere_says_how_to_name_it(whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    record = json.loads((run / "run.json").read_text())
+    record["config"]["data.paths"] = ["moved.txt"]
+    (run / "run.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match=r"the data of .*run is not here \(nothing found at moved\.txt.*give --data"):
+        k3jax.evaluate(run)
+
+
 def test_a_run_without_a_checkpoint_and_an_unknown_option_are_refused(whole, tmp_path):
     shutil.copy(whole / "run.json", tmp_path)
     with pytest.raises(UserError, match="has no checkpoint yet"):

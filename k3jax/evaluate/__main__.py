@@ -14,7 +14,6 @@ from k3jax.errors import run_command
 from k3jax.evaluate.request import MAX_LENGTH, Request
 from k3jax.evaluate.table import describe
 from k3jax.parallel.hosts import claim_gpu_memory, is_alone, is_leader, join_hosts, prepare_virtual_devices
-from k3jax.preflight import check_paths
 from k3jax.weight_sources import find_weights
 
 
@@ -60,7 +59,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     if is_alone():
         from k3jax.evaluate.subject import Subject  # --help needs none of what it imports
 
-        check_paths(Subject.of(find_weights(name), request).config)
+        Subject.of(find_weights(name), request).check_data()
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")  # see `reuse_host_memory`
     claim_gpu_memory()
     prepare_virtual_devices()

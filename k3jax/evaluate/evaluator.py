@@ -25,7 +25,7 @@ from k3jax.evaluation.tasks import task_accuracy
 from k3jax.evaluation.text import loss_by_position, loss_by_source
 from k3jax.evidence.course import Course
 from k3jax.evidence.setter import TooShortError
-from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_leader, wait_for_hosts
+from k3jax.parallel.hosts import check_same_on_all_hosts, is_leader, on_all_hosts, on_leader, wait_for_hosts
 from k3jax.training.fitting import Loaded, load_data
 from k3jax.weight_sources import find_weights
 
@@ -35,6 +35,7 @@ EACH_HOST_S_OWN = ("data", "tokenizer")  # their fingerprints are compared inste
 def run_evaluation(name: str, request: Request) -> Evaluation:
     check_same_on_all_hosts({f"--{key}": value for key, value in vars(request).items() if key not in EACH_HOST_S_OWN})
     subject = Subject.of(on_leader(lambda: find_weights(name)), request)
+    on_all_hosts(subject.check_data)
     config, pipeline, fingerprint = _load_data(subject)
     exam, courses, parts = _Exam(subject, pipeline), list(pipeline.courses.values()), []
     rows = [exam.rows(stage.seq_len, course) for stage, course in pipeline.courses.items()]

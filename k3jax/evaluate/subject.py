@@ -10,6 +10,7 @@ from k3jax.data.sources import user_cache
 from k3jax.errors import UserError, suggest
 from k3jax.evaluate.request import Request
 from k3jax.evidence.setter import BUILT_IN, WITH_PICTURES
+from k3jax.preflight import check_paths
 from k3jax.weight_sources import WeightSource
 
 WITHOUT_A_RUN = Config(stages=(Stage(name="8k", seq_len=8192, share=1),))
@@ -46,6 +47,15 @@ class Subject:
         return cls(
             source, request, config, replace(stage, evidence=evidence), tuple(sorted({*(request.lengths or lengths)}))
         )
+
+    def check_data(self) -> None:
+        try:
+            check_paths(self.config)
+        except UserError as error:
+            if self.request.data or not self.source.run:
+                raise
+            where = "start from the folder that training ran in, or give --data"
+            raise UserError(f"the data of {self.source.folder} is not here ({error}); {where}") from None
 
     def difference_from_run(self, fingerprint: str) -> str | None:
         """Why the results, on data with this fingerprint, could not stand beside the run's own."""
