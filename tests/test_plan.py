@@ -25,7 +25,7 @@ from k3jax.parallel.placement import Placement
 from k3jax.plan import plan
 from k3jax.planning.absent import absent_gpus
 from k3jax.planning.candidates import Wishes, placements
-from k3jax.planning.chips import CHIPS, CPU, GIB, Cluster
+from k3jax.planning.chips import CHIPS, CPU, GIB, Cluster, find_chip
 from k3jax.planning.compiled import device_bytes, sent_bytes
 from k3jax.planning.estimates import Estimator
 from k3jax.planning.planner import Planner
@@ -233,3 +233,8 @@ def test_the_plan_as_text_says_where_its_figures_come_from():
 def test_bad_flags_are_named(flag, message):
     with pytest.raises(UserError, match=message):
         plan(["--config=1m_stage.py", "--model=small", flag])
+
+
+def test_a_chip_is_known_by_its_kind_or_the_name_in_it():
+    kinds = {"NVIDIA H100 NVL": "h100", "NVIDIA GH200 480GB": "h200", "TPU v5 lite": "v5e", "NVIDIA RTX A1000": None}
+    assert [find_chip(kind) for kind in kinds] == [CHIPS.get(name) for name in kinds.values()]

@@ -1,5 +1,6 @@
 """Accelerators, by their makers' published figures. Rates are per device, and those of links for one direction."""
 
+import re
 from dataclasses import dataclass, replace
 
 GIB = 2**30
@@ -39,8 +40,11 @@ CPU = Chip("cpu", "cpu", 7e10, 0, 1e10, 2**16, 2e9, 1e9)  # a rough guess
 
 
 def find_chip(device_kind: str) -> Chip | None:
-    """A variant, such as an H100 NVL or a GH200, counts as the chip in its name."""
-    return next((chip for name, chip in CHIPS.items() if chip.kind == device_kind or name in device_kind.lower()), None)
+    """A variant, such as an H100 NVL or a GH200, counts as the chip in its name. An RTX A1000 is no A100."""
+    for name, chip in CHIPS.items():
+        if chip.kind == device_kind or re.search(rf"{name}(?!\d)", device_kind.lower()):
+            return chip
+    return None
 
 
 @dataclass(frozen=True)
