@@ -108,6 +108,8 @@ def test_files_in_a_bucket_give_the_corpus_that_they_give_on_a_disk(home, gcs, t
         check=True,
     )
     assert not gcs.names("raw/out/work")
+    index = [sys.executable, "-m", "k3jax.prepare", "gs://bucket/raw/c", "--in_place", "--out=gs://bucket/index"]
+    subprocess.run(index, env=variables, check=True)
     expected = prepared(tmp_path / "raw")
     assert read_manifest(Folder(gcs.download("raw/out", tmp_path / "out"))).fingerprint == expected.manifest.fingerprint
 
@@ -115,12 +117,13 @@ def test_files_in_a_bucket_give_the_corpus_that_they_give_on_a_disk(home, gcs, t
 import json, sys
 from corpora import documents, load
 from k3jax.config import Data
-corpora = [load(Data(paths=(path,)))[0].sources["data"][0] for path in ("gs://bucket/raw/out", "gs://bucket/raw/c")]
+corpora = [load(Data(paths=(f"gs://bucket/{path}",)))[0].sources["data"][0] for path in ("raw/out", "raw/c", "index")]
 print(json.dumps([documents(corpus) for corpus in corpora]))
 """
     variables["PYTHONPATH"] = os.pathsep.join(sys.path)
     read = subprocess.run([sys.executable, "-c", code], env=variables, check=True, stdout=subprocess.PIPE).stdout
-    whole, in_place = json.loads(read.splitlines()[-1])
+    whole, in_place, indexed = json.loads(read.splitlines()[-1])
+    assert indexed == in_place
     assert whole == documents(expected)
     assert sorted(bytes(ids).decode() for ids in in_place) == sorted(texts[60:])
 
