@@ -11,9 +11,9 @@ from k3jax.config.flags import ConfigParser, whole_number
 from k3jax.config.timeline import Phase, Timeline
 from k3jax.errors import UserError, run_command, suggest
 from k3jax.preflight import check_inputs
+from k3jax.preset_choice import inherited_preset, preset_for_devices
 from k3jax.storage import Folder
 from k3jax.training.workdir import read_run
-from k3jax.weight_sources import inherited_preset, preset_for_devices
 
 if TYPE_CHECKING:
     from k3jax.data.pipeline import Pipeline

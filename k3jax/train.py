@@ -14,8 +14,8 @@ from k3jax.config.flags import Check, ConfigParser, whole_number
 from k3jax.errors import CRASHED, Stopped, UserError, after, run_command
 from k3jax.parallel.hosts import claim_gpu_memory, is_alone, is_leader, join_hosts, prepare_virtual_devices
 from k3jax.preflight import check_inputs
+from k3jax.preset_choice import inherited_preset, preset_for_devices
 from k3jax.training.resuming import Request
-from k3jax.weight_sources import inherited_preset, preset_for_devices
 
 SECONDS_TO_EXIT = 5
 
