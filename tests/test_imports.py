@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-# A file may import from its own layer and the earlier ones.
+# A file may import from its own layer and the earlier ones. The commands come last.
 LAYERS = [
     ["pallas_kernels/*"],
     ["k3jax/errors.py", "k3jax/units.py", "k3jax/config/*", "curricula/*"],
@@ -23,7 +23,11 @@ LAYERS = [
     ["k3jax/model/*"],
     ["k3jax/hf/*"],
     ["k3jax/data/*"],
-    ["k3jax/planning/*"],
+    ["k3jax/planning/*", "k3jax/evaluation/*"],
+    ["k3jax/training/workdir.py", "k3jax/training/resuming.py", "k3jax/weight_sources.py", "k3jax/preflight.py"],
+    ["k3jax/reporting/*"],
+    ["k3jax/training/*", "k3jax/pretrained.py"],
+    ["k3jax/generation/*", "k3jax/exporting.py", "k3jax/program_cache.py"],
 ]
 
 
