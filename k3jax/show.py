@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def show(arguments: Sequence[str]) -> None:
-    parser = ConfigParser("show", __doc__)
+    parser = ConfigParser("show", __doc__, "the run's own, or else nano")
     parser.add_data_flag()
     add, whole = parser.add_argument, whole_number(0)
     add("--stage", metavar="NAME", help="by default the last that the config runs")

@@ -21,7 +21,7 @@ SECONDS_TO_EXIT = 5
 
 
 def parse_command(arguments: Sequence[str], check: Check | None = None) -> tuple[Config, Request]:
-    parser = ConfigParser("train", __doc__)
+    parser = ConfigParser("train", __doc__, "the run's own, or else the largest that fits, or on a CPU nano")
     add, step = parser.add_argument, whole_number(1)
     add("--workdir", metavar="DIR", help="where the run's checkpoints and metrics go: a folder, or gs://BUCKET/FOLDER")
     parser.add_data_flag()

@@ -74,8 +74,8 @@ def launch(command: list[str], processes: int, devices_per_process: int, restart
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--processes", type=int, default=2)
-    parser.add_argument("--devices_per_process", type=int, default=1)
+    parser.add_argument("--processes", type=int, default=2, help="hosts to stand in for; 2 by default")
+    parser.add_argument("--devices_per_process", type=int, default=1, help="virtual CPU devices; 1 by default")
     parser.add_argument("--restarts", type=int, default=0, help="how often to start again after a crash")
     parser.add_argument("--dry_run", action="store_true", help="print the commands instead")
     parser.add_argument("train_flags", nargs="+", help="for k3jax.train, after --")

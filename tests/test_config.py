@@ -13,6 +13,7 @@ from k3jax.errors import UserError
 from k3jax.preflight import check_inputs
 from k3jax.storage import Folder
 from k3jax.train import parse_command
+from k3jax.training.describe import _rates
 from k3jax.training.fitting import fit_without_data
 from k3jax.training.loop import train
 from k3jax.training.workdir import Run, write_run
@@ -178,6 +179,8 @@ def test_bad_files_get_one_clear_line(tmp_path, line, message):
         ("train --config=1m_stage.py --data=nowhere", 2, "nothing found"),
         ("train --config=1m_stage.py --stages.1m.evidence.facts=99", 2, "it needs 99 symbols"),
         ("plan --config=1m_stage.py --data=nowhere", 2, "nothing found"),
+        ("__main__", 0, "  evaluate  Measures a model"),
+        ("__main__ train", 2, "python -m k3jax.COMMAND"),
         ("plan --help", 0, "--hardware"),
         ("plan --config=1m_stage.py --until=2m", 2, "names no stage"),
         ("show --help", 0, "--evaluation"),
@@ -247,3 +250,10 @@ def test_the_early_check_passes_a_task_that_fits_only_with_the_runs_tokenizer(tm
         fit_without_data(config_of(*flags))
     with pytest.raises(UserError, match="need a window of"):
         parse_command([*flags, "--stages.a.seq_len=8"], check_inputs)
+
+
+def test_the_stage_in_which_the_warm_up_ends_shows_the_peak_rate():
+    config = config_of("--config=1m_stage.py", "--model=nano")
+    first, second = (_rates(config.optimizer, Timeline(config), phase) for phase in Timeline(config).phases[:2])
+    assert first[0] < first[1] == config.optimizer.peak_lr > first[2] > second[0] > second[1]
+    assert len(second) == 2

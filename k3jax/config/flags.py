@@ -27,12 +27,12 @@ class CommandParser(argparse.ArgumentParser):
 class ConfigParser(CommandParser):
     """A command adds its own flags. `--workdir` overrides that setting, and `--stage` must name a stage."""
 
-    def __init__(self, command: str, description: str | None) -> None:
+    def __init__(self, command: str, description: str | None, default_preset: str = "the largest that fits") -> None:
         epilog = "Any setting can be given as --section.field=VALUE. With --config, --help lists them all."
         super().__init__(command, description, epilog=epilog, add_help=False)
         self.add_argument("-h", "--help", action="store_true", help="show this text")
         self.add_argument("--config", metavar="FILE", help="a config file, such as quickstart.py or 1m_stage.py")
-        presets = f"{', '.join(PRESETS)}; by default the largest that fits"
+        presets = f"{', '.join(PRESETS)}; by default {default_preset}"
         self.add_argument("--model", dest="preset", metavar="PRESET", help=presets)
 
     def add_data_flag(self) -> None:

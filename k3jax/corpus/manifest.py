@@ -119,6 +119,7 @@ def summarise(manifest: Manifest) -> str:
     facts = {
         "Documents": f"{sum(totals.documents):,}, of which {totals.documents[HELD_OUT]:,} held out",
         "Tokens": f"{sum(totals.tokens):,}, of which {totals.tokens[HELD_OUT]:,} held out",
+        "Held out": "" if totals.documents[HELD_OUT] else "nothing, so a run on this alone sets some of its text aside",
         "Pictures": f"{totals.pictures:,}, of up to {totals.most_patches:,} patches" if totals.pictures else "",
         "Tokenizer": "{name} (fingerprint {fingerprint})".format(**manifest.tokenizer),
         "Fingerprint": manifest.fingerprint,

@@ -36,7 +36,11 @@ def describe_epochs(pipeline: Pipeline, phases: Sequence[Phase]) -> str:
         lengths = " ".join([f"from {least:,}"] * bool(least) + ([f"below {below:,}"] if below else [])) or "any"
         shares = {f"stage {name}": f"{share:.0%}" for name, share in entry["shares"].items()}
         sizes = {"source": entry["source"], "document length": lengths, "tokens": f"{entry['tokens']:,}"}
-        rows.append(sizes | shares | {"epochs": f"{entry['epochs']:.3g}"})
+        rows.append(
+            sizes
+            | shares
+            | {"epochs": f"{entry['epochs']:.3g}" if entry["epochs"] < 100 else f"{entry['epochs']:,.0f}"}
+        )
     for name, text in pipeline.texts.items():
         dropped = Totals.of(corpus.manifest.totals for corpus in pipeline.sources[name]).dropped
         such_as = "".join(f"; {reason}: {examples[0]}" for reason, examples in dropped.examples.items())

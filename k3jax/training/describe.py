@@ -3,9 +3,9 @@
 import jax
 from tabulate import tabulate
 
-from k3jax.config import Config
+from k3jax.config import Config, Optimizer
 from k3jax.config.loading import flatten
-from k3jax.config.timeline import Phase
+from k3jax.config.timeline import Phase, Timeline
 from k3jax.data.epochs import describe_epochs
 from k3jax.optim.schedule import learning_rate
 from k3jax.planning.chips import GIB
@@ -86,10 +86,6 @@ def describe_start(config: Config, resumption: Resumption, step: int) -> str:
 
 def _stage_row(job: Job, phase: Phase, seconds: float) -> dict[str, str]:
     placement = job.placement(phase)
-    first, last = (
-        learning_rate(job.config.optimizer, phase.tokens_after(step), job.timeline.tokens)
-        for step in (phase.steps_before + 1, phase.last_step)
-    )
     empty = placement.micro_batches * placement.groups * placement.rows - phase.rows
     return {
         "stage": phase.stage.name,
@@ -102,6 +98,13 @@ def _stage_row(job: Job, phase: Phase, seconds: float) -> dict[str, str]:
         "GiB": f"{job.choices[phase].bytes / GIB:.1f}",
         "tokens": count(phase.tokens),
         "evidence": f"{phase.stage.evidence.share:.0%}",
-        "learning rate": f"{first:.1e} to {last:.1e}",
+        "learning rate": " to ".join(f"{rate:.1e}" for rate in _rates(job.config.optimizer, job.timeline, phase)),
         "time": duration(seconds) if job.timeline.start < phase.last_step <= job.timeline.goal else "not in this run",
     }
+
+
+def _rates(optimizer: Optimizer, timeline: Timeline, phase: Phase) -> list[float]:
+    """Of its first and last step, with the peak between them if the warm-up ends there."""
+    start, end = phase.tokens_after(phase.steps_before + 1), phase.tokens_after(phase.last_step)
+    peak = [optimizer.peak_lr] if start < optimizer.warmup * timeline.tokens < end else []
+    return [learning_rate(optimizer, start, timeline.tokens), *peak, learning_rate(optimizer, end, timeline.tokens)]
