@@ -69,7 +69,7 @@ def _find_row(pipeline: "Pipeline", phase: Phase, flags: argparse.Namespace) -> 
         if task is None:
             return number, Sample("", pipeline.training_row(phase, number), (), (), {})
     wanted = f"none from {flags.row:,} on has the task {task}; try --evaluation" if task else "--row counts from 0"
-    raise UserError(f"stage {stage.name} has {rows:,} rows, and {wanted}")
+    raise UserError(f"stage {stage.name} has {rows:,} row{'s' * (rows > 1)}, and {wanted}")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,11 @@ class State:
     fingerprint: str  # of the model's weights
     dtype: str
     # The next token's logits and each layer's memory, by text. Further rows, and caches past a text's end, are zero.
-    arrays: Mapping[str, Any] = field(repr=False)
+    arrays: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        lengths = [len(text.tokens) for text in self.texts]
+        return f"State(texts of {lengths} tokens, capacity={self.capacity}, dtype={self.dtype})"
 
     @property
     def logits(self) -> Float[np.ndarray, "B V"]:
