@@ -135,3 +135,16 @@ def test_a_bad_tokenizer_is_named(tmp_path, name, content, message):
 def test_a_name_that_leads_nowhere(name):
     with pytest.raises(UserError, match="is no file or folder, nor a model on the Hugging Face Hub"):
         load_tokenizer(name)
+
+
+def test_settings_that_the_hub_did_not_deliver_are_not_taken_for_absent(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    model, commit = tmp_path / "models--some--model", "a" * 40
+    write(model / "refs/main", commit.encode())
+    settings = hugging_face(model / "snapshots" / commit, "bpe").with_name("tokenizer_config.json")
+    assert load_tokenizer("some/model").end_of_document == 1
+    settings.unlink()
+    with pytest.raises(UserError, match=r"cannot be reached for tokenizer_config\.json"):
+        load_tokenizer("some/model")
+    write(model / ".no_exist" / commit / settings.name, b"")
+    assert load_tokenizer("some/model").end_of_document == 2

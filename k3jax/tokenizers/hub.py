@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from k3jax.errors import UserError
 from k3jax.storage import brief
@@ -15,7 +15,12 @@ def download(model: str, choices: Sequence[str], settings: str) -> dict[str, byt
     def fetch(file: str) -> bytes | None:
         try:
             return Path(hf_hub_download(model, file)).read_bytes()
-        except errors.EntryNotFoundError:  # also when the Hub cannot be reached
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError:
+            # The settings name the end of a document. The cache also remembers that a model has none.
+            if file == settings and try_to_load_from_cache(model, file) is None:
+                raise UserError(f"the Hugging Face Hub cannot be reached for {file} of the tokenizer {model}") from None
             return None
 
     cause = f"found neither {' nor '.join(choices)} there"
