@@ -45,6 +45,4 @@ def kda_xla(
 
 def _chunk_size(key_width: int) -> int:
     """Work inside a chunk grows with its size, and work on the state with the number of chunks."""
-    if target_platform() != "cpu":
-        return 64
-    return 32 if key_width > 64 else 16
+    return 16 if target_platform() == "cpu" and key_width <= 64 else 64
