@@ -1,6 +1,7 @@
 """The ways in which a command ends early. Each prints as one line, and has its exit status."""
 
 import difflib
+import gc
 import os
 import signal
 import sys
@@ -37,6 +38,7 @@ class Stopped(Exception):
 
 def run_command(command: Callable[[Sequence[str]], object], arguments: Sequence[str]) -> int:
     """Its exit status."""
+    gc.set_threshold(5000, 10, 100)  # imports and tracing make millions of objects, which Python would scan many times
     try:
         command(arguments)
     except (UserError, OSError) as error:

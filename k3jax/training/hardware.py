@@ -33,7 +33,9 @@ def present_cluster() -> Cluster:
     """The same on every host. An accelerator that we do not know gets the rates of a modest one that we do."""
     device, on_host = jax.local_devices()[0], host_memory() / jax.local_device_count()
     if device.platform == "cpu":
-        chip, memory = CPU, on_host
+        rates = ("flops", "memory_rate", "fast_link_rate", "network_rate")  # which a host's virtual devices share
+        shared = {rate: getattr(CPU, rate) / jax.local_device_count() for rate in rates}
+        chip, memory = dataclasses.replace(CPU, **shared), on_host
     else:
         chip = find_chip(device.device_kind) or CHIPS["a100" if device.platform == "gpu" else "v5e"]
         memory = device.memory_stats()["bytes_limit"]
@@ -77,8 +79,17 @@ def reuse_host_memory() -> None:
     This changes the whole process, so only the commands call it. It needs steps to run on the main
     thread, without asynchronous dispatch: glibc keeps large blocks in that thread's heap alone.
     """
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+    if jax.default_backend() == "cpu" and (libc := _glibc()):
         trim_threshold, mmap_max = -1, -4  # from malloc.h
-        libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def release_host_memory() -> None:
+    """After a compilation, whose threads would otherwise hold gigabytes of freed memory for the whole run."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

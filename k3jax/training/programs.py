@@ -22,7 +22,7 @@ from k3jax.model.blueprint import Arrays, Blueprint
 from k3jax.model.probes import Activity
 from k3jax.parallel.mesh import BATCH_SPEC, CONTEXT, Degrees, make_mesh
 from k3jax.parallel.placement import Placement
-from k3jax.training.hardware import compiler_options
+from k3jax.training.hardware import compiler_options, release_host_memory
 from k3jax.training.state import Setup, TrainState
 from k3jax.training.step import REPLICATED, evaluation_step, train_step
 from pallas_kernels.platform import compiling_for
@@ -121,7 +121,9 @@ class Programs:
     def _compile(self, trace: Tracer, setup: Setup, *arguments: Any) -> Future[Compiled]:
         def build() -> Compiled:
             with compiling_for(setup.mesh):
-                return trace(setup, *arguments).lower().compile(compiler_options(save_memory=setup.remat != "none"))
+                program = trace(setup, *arguments).lower().compile(compiler_options(save_memory=setup.remat != "none"))
+            release_host_memory()
+            return program
 
         if (trace, setup, arguments) not in self._programs:
             self._programs[trace, setup, arguments] = self._compiler.submit(build)
