@@ -20,7 +20,7 @@ from benchmarks.processes import command, run
 from k3jax.storage import Folder
 from k3jax.training.metrics import read_rows
 
-STEPS, WARM_UP = 8, 3
+STEPS, WARM_UP = 7, 2
 DOCUMENTS = 16
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -30,6 +30,7 @@ class Figures(NamedTuple):
     peak_gib: float
     first_step: float  # seconds from the command's start to that step's line
     resumed_step: float | None = None  # the same, with the first job's checkpoint and compiled programs
+    resumed_peak_gib: float | None = None
 
 
 def prepare_long_documents(folder: Path) -> Path:
@@ -48,7 +49,8 @@ def time_k3jax(length: int, corpus: Path, workdir: Path, *more: str) -> Figures:
     first = run([*train, f"--stop_after_steps={STEPS}"])
     speed = statistics.median(row["tokens_per_s"] for row in read_rows(Folder(workdir))[WARM_UP:])
     resumed = run([*train, f"--stop_after_steps={STEPS + 1}"])
-    return Figures(speed, first.peak_gib, first.seconds_until(" step 1/"), resumed.seconds_until(f" step {STEPS + 1}/"))
+    first_step, resumed_step = first.seconds_until(" step 1/"), resumed.seconds_until(f" step {STEPS + 1}/")
+    return Figures(speed, first.peak_gib, first_step, resumed_step, resumed.peak_gib)
 
 
 def time_maxtext(python: str, length: int, workdir: Path) -> Figures:
@@ -63,17 +65,17 @@ def time_maxtext(python: str, length: int, workdir: Path) -> Figures:
 
 
 def maxtext_settings(length: int) -> dict[str, object]:
+    """The fastest that we found."""
     model = comparison.config.model
     off = (
         "enable_goodput_recording monitor_goodput monitor_step_time_deviation enable_gcp_goodput_metrics "
         "enable_gcp_step_deviation_metrics enable_rolling_window_goodput enable_checkpointing enable_tensorboard "
         "scan_layers sparse_matmul megablox"
     )
-    # The fastest that we found at 2,048 tokens. Longer rows keep MaxText's own kernel and rematerialisation.
-    tuned = {"kda_kernel": "tokamax", "remat_policy": "none"} if length <= 2048 else {}
     return {
         **dict.fromkeys(off.split(), False),
-        **tuned,
+        "kda_kernel": "tokamax",
+        "remat_policy": "none",
         "hardware": "cpu",
         "skip_jax_distributed_system": True,
         "jax_cache_dir": "",
@@ -127,7 +129,15 @@ def main() -> None:
             }
             figures["MaxText"] = peer = time_maxtext(flags.peers, length, Path(folder, "maxtext"))
             rows = [(name, own.tokens_per_s / peer.tokens_per_s, *own) for name, own in figures.items()]
-            headers = [f"{length} tokens", "speed-up", "tokens/s", "peak GiB", "first step, s", "resumed, s"]
+            headers = [
+                f"{length} tokens",
+                "speed-up",
+                "tokens/s",
+                "peak GiB",
+                "first step, s",
+                "resumed, s",
+                "its peak GiB",
+            ]
             print(tabulate(rows, headers, floatfmt=".2f"), end="\n\n", flush=True)
 
 
