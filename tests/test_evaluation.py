@@ -26,9 +26,9 @@ from k3jax.evaluation.scorer import Scorer, Scores
 from k3jax.evaluation.tasks import task_accuracy
 from k3jax.evaluation.text import loss_by_position, loss_by_source
 from k3jax.evidence.course import Course
+from k3jax.model.basics import NORM_EPSILON
 from k3jax.model.kda import KDA
 from k3jax.model.layer import Rows
-from k3jax.model.layers import NORM_EPSILON
 from k3jax.model.moe import MoE
 from k3jax.model.stacking import lay_out
 from k3jax.parallel.mesh import Degrees

@@ -20,10 +20,10 @@ from k3jax.generation.parts import Parts
 from k3jax.generation.sampling import Sampling, sample
 from k3jax.generation.sharding import GROUPS, MEMBERS, add_up, join, with_exchanges
 from k3jax.model.attn_res import Mix, Stream, Sum
+from k3jax.model.basics import RMSNorm, project
 from k3jax.model.chunk import Chunk
 from k3jax.model.kda import KDA
 from k3jax.model.layer import Layer
-from k3jax.model.layers import RMSNorm, project
 from k3jax.model.vision import Vision
 from k3jax.training.hardware import compiler_options
 from k3jax.weights import Weight

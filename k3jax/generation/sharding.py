@@ -18,10 +18,10 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from k3jax.config import Compute, ModelConfig
 from k3jax.errors import UserError
 from k3jax.generation.options import check_whole
+from k3jax.model.basics import MLP
 from k3jax.model.decoder import Model
 from k3jax.model.kda import KDA
 from k3jax.model.layer import Layer
-from k3jax.model.layers import MLP
 from k3jax.model.mla import MLA
 from k3jax.model.moe import Experts, MoE
 from k3jax.parallel.mesh import Axes, Degrees, count_slices, order_devices, shards

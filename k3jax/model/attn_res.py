@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from k3jax.config import ModelConfig
-from k3jax.model.layers import inverse_rms
+from k3jax.model.basics import inverse_rms
 from k3jax.weights import vector
 from pallas_kernels.platform import target_platform
 

@@ -15,8 +15,8 @@ from k3jax.config.values import Remat
 from k3jax.data.patches import Patches, pack
 from k3jax.data.rows import Item
 from k3jax.model.attn_res import Stream, make_mix
+from k3jax.model.basics import RMSNorm, project
 from k3jax.model.layer import Layer, Rows
-from k3jax.model.layers import RMSNorm, project
 from k3jax.model.moe import Routing
 from k3jax.model.mtp import MTP
 from k3jax.model.stacking import StackLayout, lay_out, unrolled_scan, walk, walk_rematerialised

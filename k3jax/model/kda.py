@@ -11,8 +11,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from k3jax.config import Compute, ModelConfig
+from k3jax.model.basics import RMSNorm, project
 from k3jax.model.chunk import Chunk
-from k3jax.model.layers import RMSNorm, project
 from k3jax.parallel.context import with_halo
 from k3jax.parallel.context_kda import kda_across_shards
 from k3jax.weights import Initializer, Role, vector

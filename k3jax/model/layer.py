@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float, Int
 
 from k3jax.config import Compute, ModelConfig
 from k3jax.model.attn_res import Mix, Stream, Sum, make_mix
+from k3jax.model.basics import MLP, RMSNorm
 from k3jax.model.kda import KDA
-from k3jax.model.layers import MLP, RMSNorm
 from k3jax.model.mla import MLA
 from k3jax.model.moe import MoE, Routing
 from k3jax.model.stacking import StackLayout

@@ -9,9 +9,9 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from k3jax.config import Compute, ModelConfig
+from k3jax.model.basics import RMSNorm, project
 from k3jax.model.chunk import Chunk
 from k3jax.model.latent_cache import Cache, append, attend_expanded, attend_in_latent_space
-from k3jax.model.layers import RMSNorm, project
 from k3jax.parallel.context_mla import MAX_BLOCK, attend_to_latents, swap_halves
 from k3jax.parallel.mesh import CONTEXT, shards
 from k3jax.weights import Initializer, Role, Weight

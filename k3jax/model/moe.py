@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from k3jax.config import Compute, ModelConfig
-from k3jax.model.layers import MLP, RMSNorm, project, situ_glu
+from k3jax.model.basics import MLP, RMSNorm, project, situ_glu
 from k3jax.optim.quantile_balancing import margin_histogram
 from k3jax.parallel.experts import deal, exchange
 from k3jax.parallel.mesh import EXPERT, shards

@@ -11,8 +11,8 @@ from jax import Array
 from jaxtyping import Float
 
 from k3jax.config import Compute, ModelConfig
+from k3jax.model.basics import RMSNorm, project
 from k3jax.model.layer import Rows
-from k3jax.model.layers import RMSNorm, project
 from k3jax.model.mla import MLA
 from k3jax.model.moe import MoE, Routing
 from k3jax.parallel.context import with_halo

@@ -8,7 +8,6 @@ that take turns: for each repeat, every stack runs its `run` layers. K3's 93 lay
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -87,9 +86,10 @@ def walk(
 
 def unrolled_scan(visit: Visit[Carry], carry: Carry, inputs: Any) -> tuple[Carry, Any]:
     """For when all activations are kept: `lax.scan`, even unrolled, copies each into a stack and back."""
+    leaves, structure = jax.tree.flatten(inputs)
     outputs = []
-    for index in range(len(jax.tree.leaves(inputs)[0])):
-        carry, output = visit(carry, jax.tree.map(operator.itemgetter(index), inputs))
+    for slices in zip(*map(jnp.unstack, leaves), strict=True):  # the gradient of an index would be a whole stack
+        carry, output = visit(carry, jax.tree.unflatten(structure, slices))
         outputs.append(output)
     return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *outputs)
 

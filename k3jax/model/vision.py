@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from k3jax.config import Compute, ModelConfig, VisionConfig
 from k3jax.data.images import MAX_FRAMES, MERGE
 from k3jax.data.patches import PATCH_VALUES, QUAD, Patches
-from k3jax.model.layers import RMSNorm, project
+from k3jax.model.basics import RMSNorm, project
 from k3jax.weights import Initializer, Role
 from pallas_kernels.attention.bidirectional import bidirectional_attention
 from pallas_kernels.products import product
