@@ -11,6 +11,7 @@ from pallas_kernels import routing
 from pallas_kernels.attention import causal_attention
 from pallas_kernels.attention.bidirectional import bidirectional_attention
 from pallas_kernels.attention.passes import Passes
+from pallas_kernels.attention.xla import block_size
 from pallas_kernels.cross_entropy import cross_entropy, score_tokens
 from pallas_kernels.grouped_matmul import grouped_matmul
 
@@ -55,6 +56,13 @@ def test_attention(lengths, backend, dtype, widths, tolerance):
     assert_close(
         causal_attention(q, k, v, segment_ids, backend, True)[1], largest, 1e-2 if scales_queries_first else 1e-5
     )
+
+
+def test_padding_to_whole_blocks_does_not_change_their_size():
+    """The keys are padded for the queries as given, and then cut into blocks for the padded ones."""
+    for queries in range(1, 20_000):
+        size = block_size(queries)
+        assert block_size(queries + -queries % size) == size
 
 
 @pytest.mark.parametrize(("backend", "dtype", "widths", "tolerance"), FORMS)

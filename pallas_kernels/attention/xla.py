@@ -17,7 +17,7 @@ MASKED = -1e30
 
 def block_size(queries: int) -> int:
     """Larger blocks multiply faster, but more of them is masked."""
-    return min(queries, 1024 if target_platform() != "cpu" else 512 if queries >= 8192 else 256)
+    return min(queries, 1024 if target_platform() != "cpu" else 512 if queries > 4096 else 256)
 
 
 def forward(q: Array, k: Array, v: Array, starts: Array, causal: bool, _interpret: Any) -> list[Array]:
