@@ -34,7 +34,7 @@ def find_inputs(patterns: Sequence[str], skip: Sequence[str] = ()) -> Found:
         found = _named_by(pattern, skip)
         if not any(file.size for file in found):
             hidden = [file.path for file in _named_by(pattern, ()) if file.size]
-            for own in (own for own in skip if hidden and f"{hidden[0]}/".startswith(f"{own}/")):
+            if own := next((own for own in skip if hidden and f"{hidden[0]}/".startswith(f"{own}/")), None):
                 raise UserError(f"{pattern} lies in {own}, where k3jax writes files of its own; keep the two apart")
             raise UserError(f"{pattern} holds no text; name a file, a folder or a glob with text in it")
         files |= {file.path: file for file in found}

@@ -63,10 +63,11 @@ class Slices:
 
         remaining = pieces()
         while batch := list(itertools.islice(remaining, max(PIECE_BYTES // (step * row_bytes), 1))):
-            for region, reading in [(region, self._database.start_read(*span)) for region, span in batch]:
+            readings = [self._database.start_read(*span) for _, span in batch]
+            for (region, (_, begin, end)), reading in zip(batch, readings, strict=True):
                 with self._noticing_damage():
                     content = self._database.wait(reading, timeout=None).value
-                if not content:
+                if len(content) != end - begin:
                     raise self._damaged(f"a part of {name} is missing")
                 values = np.frombuffer(content, WORD).reshape(-1, *inner[1:])
                 self._count(name, values)
