@@ -18,6 +18,8 @@ from pallas_kernels.trials import Sizes, Trial
 
 TRIALS = (
     trials.kda_trial,
+    trials.convolution_trial,
+    trials.residuals_trial,
     trials.attention_trial,
     trials.bidirectional_trial,
     trials.grouped_matmul_trial,

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels import attention, cross_entropy, grouped_matmul, kda
+from pallas_kernels import attention, convolution, cross_entropy, grouped_matmul, kda, residuals
 from pallas_kernels.attention import bidirectional
 from pallas_kernels.attention.passes import IGNORED, Passes
 from pallas_kernels.backends import Backends
+from pallas_kernels.documents import document_starts
 
 HARD_KDA_CASES = (("identical", 0.0), ("alternating", -0.02), ("correlated", -0.02), ("random", -5.0), ("random", None))
 """How keys relate, and the log-decay. None is a mix by channel."""
@@ -64,6 +65,33 @@ def kda_trial(sizes: Sizes, packed: bool = True) -> Trial:
         return [*(x.astype(sizes.dtype) for x in (q, k, v)), logits.astype(jnp.float32), beta, state]
 
     return Trial(kda.BACKENDS, sizes.dtype, shape[3:] * 2, run, lambda: [case(*hard) for hard in HARD_KDA_CASES])
+
+
+def convolution_trial(sizes: Sizes) -> Trial:
+    """The first document began two tokens before the row."""
+    channels, segment_ids = (sizes.heads, sizes.kda_head_width), packed_segments(sizes.tokens)
+
+    def run(backend: str, interpret: bool, x: Array, before: Array, taps: Array) -> Array:
+        position = jnp.arange(sizes.tokens) - jnp.where(segment_ids == 0, -2, document_starts(jnp.array(segment_ids)))
+        return convolution.convolve(x, before, taps, position, backend, interpret)
+
+    def cases() -> list[list[Array]]:
+        x, before = _normal(sizes.dtype, (1, sizes.tokens, *channels), (1, convolution.TAPS - 1, *channels))
+        return [[x, before, *_normal("float32", (convolution.TAPS, *channels))]]
+
+    return Trial(convolution.BACKENDS, sizes.dtype, (), run, cases)
+
+
+def residuals_trial(sizes: Sizes) -> Trial:
+    shape = (1, sizes.tokens, sizes.width)
+
+    def run(backend: str, interpret: bool, blocks: Array, partial: Array, query: Array, gain: Array) -> Any:
+        return residuals.read_residuals(blocks, partial, 3, query * 2 * sizes.width**-0.5, gain, backend, interpret)
+
+    def cases() -> list[list[Array]]:
+        return [[*_normal(sizes.dtype, (4, *shape), shape), *_normal("float32", shape[2:], shape[2:])]]
+
+    return Trial(residuals.BACKENDS, sizes.dtype, shape[2:], run, cases)
 
 
 def attention_trial(sizes: Sizes) -> Trial:

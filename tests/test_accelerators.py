@@ -25,7 +25,7 @@ from pallas_kernels.platform import compiling_for
 pytestmark = needs_toolchain
 
 # A dense KDA layer, and an MLA layer with experts. No other axis has 44 entries.
-MODEL = dataclasses.replace(PRESETS["small"].model, layers=2, experts=44)
+MODEL = dataclasses.replace(PRESETS["small"].model, layers=2, residual_block=1, experts=44)
 TOKENS, PATCHES = 8192, Capacity(total=50_000, item=5120)
 DEFAULT = Compute()
 
@@ -47,11 +47,11 @@ def triton_kernels(trial, chip, folder, monkeypatch):
 
     calls, capability = {}, CHIPS[chip].capability
 
-    def overhear(*inputs, kernel, out_shape, grid, name, compute_capability, num_warps, num_stages, **constants):
+    def overhear(*inputs, kernel, out_type, grid, name, compute_capability, num_warps, num_stages, **constants):
         assert compute_capability == capability
         options = {"num_warps": num_warps, "num_stages": num_stages}
-        calls[name, str(constants)] = kernel, [*inputs, *out_shape], constants, options
-        return [jax.numpy.zeros(out.shape, out.dtype) for out in out_shape]
+        calls[name, str(constants)] = kernel, [*inputs, *out_type], constants, options
+        return [jax.numpy.zeros(out.shape, out.dtype) for out in out_type]
 
     monkeypatch.setattr(jax_triton, "triton_call", overhear)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
@@ -121,12 +121,17 @@ def test_the_step_compiles_for_a_gpu_with_all_kernels(chip):
     calls = "\n".join(line.split("backend_config")[0] for line in text.splitlines() if "custom_call_target" in line)
     for scope, target in [
         ("kda_core", "triton_kernel_call"),
+        ("convolution", "triton_kernel_call"),
+        ("mix", "triton_kernel_call"),
         ("attention_core", "mosaic_gpu" if chip == "h100" else "triton_kernel_call"),
         ("experts", "mosaic_gpu" if chip == "h100" else "triton_kernel_call"),
     ]:
         assert sum(scope in line and target in line for line in calls.splitlines()) >= 3, (scope, target)
     assert bool(re.search(r"[/(]vision[/)]", text)) == (chip == "h100")  # its scope: the weights are in all three
     assert sum("vision" in line and "triton_kernel_call" in line for line in calls.splitlines()) >= 3 * (chip == "h100")
+    assert not re.search(
+        rf"\[{MODEL.residual_blocks},1,{TOKENS},{MODEL.width}\]\S* copy\(", text
+    )  # they change in place
     assert not [line for line in text.splitlines() if "router" in line and " sort(" in line]
     assert_sparse(text, MODEL)
 

@@ -26,7 +26,6 @@ from k3jax.evaluation.scorer import Scorer, Scores
 from k3jax.evaluation.tasks import task_accuracy
 from k3jax.evaluation.text import loss_by_position, loss_by_source
 from k3jax.evidence.course import Course
-from k3jax.model.basics import NORM_EPSILON
 from k3jax.model.kda import KDA
 from k3jax.model.layer import Rows
 from k3jax.model.moe import MoE
@@ -237,7 +236,7 @@ def probes_by_loop(blueprint, rows):
     sources, found = [np.float64(model.embedding[...][rows.tokens])], collections.defaultdict(list)
 
     def unit(x):
-        return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + NORM_EPSILON)
+        return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + 1e-5)
 
     def read(mix, norm):
         stacked = np.stack(sources)

@@ -1,19 +1,21 @@
-"""Attention, the grouped product and the loss, against dense float64 versions."""
+"""Attention, the convolution, the residuals, the grouped product and the loss, against dense float64 versions."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, in_float64, needs_toolchain, slow, temporary_bytes, with_gradients
+from helpers import TRITON, assert_close, in_float64, needs_toolchain, slow, temporary_bytes, with_gradients
 
 from pallas_kernels import routing
 from pallas_kernels.attention import causal_attention
 from pallas_kernels.attention.bidirectional import bidirectional_attention
 from pallas_kernels.attention.passes import Passes
 from pallas_kernels.attention.xla import block_size
+from pallas_kernels.convolution import convolve
 from pallas_kernels.cross_entropy import cross_entropy, score_tokens
 from pallas_kernels.grouped_matmul import grouped_matmul
+from pallas_kernels.residuals import read_residuals
 
 
 def normal(*shapes, dtype="float32"):
@@ -120,6 +122,58 @@ def test_attention_memory_is_linear():
         return temporary_bytes(jax.grad(lambda *qkv: causal_attention(*qkv)[0].sum(), (0, 1, 2)), *[shape] * 3)
 
     assert memory(65536) < 4.5 * memory(16384)
+
+
+@pytest.mark.parametrize("backend", ["xla", TRITON])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize(("length", "heads"), [(1, 2), (130, 2), slow(66, 104)])
+def test_convolution(length, heads, dtype, tolerance, backend):
+    """Documents start on and beside the edges of the kernel's runs. One row began before its first token."""
+    arrays = *normal((2, length, heads, 5), (2, 3, heads, 5), dtype=dtype), *normal((4, heads, 5))
+    tokens = np.arange(length)
+    starts = [np.array(row)[np.searchsorted(row, tokens, side="right") - 1] for row in ([-2, 62, 65, 128], [0, 1, 64])]
+    position = tokens - np.stack(starts)
+    lag = tokens[:, None] - np.arange(-3, length)
+    reads = (lag == np.arange(4)[::-1, None, None]) & (lag <= position[:, None, :, None])
+
+    def dense(x, before, taps):
+        return jax.nn.silu(jnp.einsum("bjts,bshk,jhk->bthk", reads, jnp.concatenate([before, x], axis=1), taps))
+
+    actual = with_gradients(lambda *arrays: convolve(*arrays, position, backend, True), *arrays)
+    assert_close(actual, in_float64(dense, *arrays), tolerance)
+
+
+@pytest.mark.parametrize("backend", ["xla", TRITON])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
+@pytest.mark.parametrize(("finished", "size"), [(1, 1), (3, 1), (3, 2e-3)])  # at the last, the norm's epsilon matters
+def test_reading_residuals(finished, size, dtype, tolerance, backend, monkeypatch):
+    if backend == "triton":
+        monkeypatch.setattr("pallas_kernels.residuals.triton.WARPS_A_CORE", 1)  # so that a program takes two tokens
+    blocks, partial = ((size * x).astype(x.dtype) for x in normal((3, 2, 70, 24), (2, 70, 24), dtype=dtype))
+    query, gain = normal((24,), (24,))
+
+    def unit(x):
+        return x / jnp.sqrt(jnp.mean(x**2, axis=-1, keepdims=True) + 1e-5)
+
+    def dense(blocks, partial, query, gain):
+        sources = jnp.concatenate([blocks[:finished], partial[None]])
+        return (
+            unit(jnp.sum(jax.nn.softmax(unit(sources) @ query, axis=0)[..., None] * sources, axis=0)) * gain,
+            blocks,
+            partial,
+        )
+
+    def joined(read):
+        """What is handed on has a gradient of the same size as the mixture's."""
+        return lambda *arrays: (lambda x, blocks, partial: jnp.vstack([x[None], blocks / size, partial[None] / size]))(
+            *read(*arrays)
+        )
+
+    arrays = blocks, partial, query / 3, gain
+    actual = with_gradients(
+        joined(lambda b, p, *vectors: read_residuals(b, p, finished, *vectors, backend, True)), *arrays
+    )
+    assert_close(actual, in_float64(joined(dense), *arrays), tolerance)
 
 
 @pytest.mark.parametrize(

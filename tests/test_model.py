@@ -9,6 +9,7 @@ from tiny_run import TINY
 
 from k3jax.config import Compute
 from k3jax.model.attn_res import Mix, Stream
+from k3jax.model.basics import RMSNorm
 from k3jax.model.blueprint import Blueprint
 from k3jax.model.kda import KDA
 from k3jax.model.layer import Rows
@@ -141,11 +142,12 @@ def test_rematerialisation_keeps_about_one_activation_a_layer():
 
         def apply(_, stream, layer):
             number, matrix = layer
-            update = jnp.tanh(Mix(24)(stream, -(-number // size)) @ matrix)
-            return stream.close_block(number // size, when=number % size == 0).add(update), None
+            stream = stream.store(number // size, when=number % size == 0)
+            x, stream = Mix(24)(RMSNorm(24), stream, -(-number // size), Compute())
+            return stream.add(jnp.tanh(x @ matrix), anew=number % size == 0), None
 
         def loss(stacks, x):
-            stream, _ = walk_rematerialised(apply, None, Stream(jnp.stack([x] * blocks), x), stacks, layout)
+            stream, _ = walk_rematerialised(apply, None, Stream.of(x, blocks), stacks, layout)
             return stream.partial.sum()
 
         return temporary_bytes(jax.grad(loss), [np.zeros((*np.shape(p.layers), 24, 24), np.float32) for p in layout], x)

@@ -42,7 +42,11 @@ def test_the_loss_is_the_weighted_mean_over_all_targets(plain):
     [
         {"micro_batches": 4, "rows": 12},  # with more padding
         {"kda_backend": "pallas_tpu", "interpret": True, "remat": "offload"},
-        slow({"kda_backend": "triton", "attention_backend": "triton", "interpret": True}, marks=[needs_toolchain]),
+        slow(
+            {f"{name}_backend": "triton" for name in ("kda", "convolution", "residuals", "attention")}
+            | {"interpret": True},
+            marks=[needs_toolchain],
+        ),
     ],
     ids=str,
 )

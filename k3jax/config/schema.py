@@ -68,6 +68,8 @@ class Compute:
     micro_batch_tokens: Count | None = None  # the most that a device takes at once, unless its part of one row is more
     # Each operation's kernel. By default, the best that passes the check at the start of a run.
     kda_backend: str | None = None
+    convolution_backend: str | None = None
+    residuals_backend: str | None = None
     attention_backend: str | None = None
     vision_attention_backend: str | None = None
     experts_backend: str | None = None

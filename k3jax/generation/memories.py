@@ -13,9 +13,10 @@ from k3jax.generation.programs import BY_HEAD, BY_TEXT, Programs, Setting
 from k3jax.generation.sharding import GROUPS
 from k3jax.generation.state import CACHE, LOGITS, State, to_host
 from k3jax.model.chunk import Chunk
-from k3jax.model.kda import TAPS, KDAMemory
+from k3jax.model.kda import KDAMemory
 from k3jax.model.latent_cache import CAPACITY_MULTIPLE
 from k3jax.parallel.room import check_room, shard_bytes
+from pallas_kernels.convolution import TAPS
 
 Shapes = Mapping[str, jax.ShapeDtypeStruct]
 

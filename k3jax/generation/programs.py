@@ -110,7 +110,8 @@ def _head(
     """Only for each row's last token."""
     mix, norm, head = weights
     rows, last = jnp.arange(len(chunk.real))[:, None], chunk.counts[:, None] - 1
-    hidden = norm(mix(Stream(stream.blocks[:, rows, last], stream.partial[rows, last]), setting.config.residual_blocks))
+    stream = Stream(stream.blocks[:, rows, last], stream.partial[rows, last])
+    hidden, _ = mix(norm, stream, setting.config.residual_blocks, setting.compute)
     new = join(project(hidden[:, 0], head, jnp.float32))
     return chunk.put(logits, jnp.where(last >= 0, new, chunk.take(logits)))
 

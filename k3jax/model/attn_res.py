@@ -1,6 +1,5 @@
 """Block attention residuals: a layer reads a softmax mixture of block sums, not their plain sum."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,10 +8,10 @@ from flax import nnx
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from k3jax.config import ModelConfig
-from k3jax.model.basics import inverse_rms
+from k3jax.config import Compute, ModelConfig
+from k3jax.model.basics import RMSNorm
 from k3jax.weights import vector
-from pallas_kernels.platform import target_platform
+from pallas_kernels.residuals import mixing_weights, read_residuals
 
 
 class Stream(NamedTuple):
@@ -26,14 +25,48 @@ class Stream(NamedTuple):
 
     @classmethod
     def of(cls, embedded: Float[Array, "B T D"], blocks: int) -> "Stream":
-        return cls(jnp.stack([embedded] * blocks), embedded)
+        return cls(jnp.zeros((blocks, *embedded.shape), embedded.dtype), embedded)
 
-    def add(self, update: Float[Array, "B T D"]) -> "Stream":
-        return Stream(self.blocks, self.partial + update)
+    def add(self, update: Float[Array, "B T D"], anew: Bool[Array, ""] | bool = False) -> "Stream":
+        return Stream(self.blocks, jnp.where(anew, 0, self.partial) + update)
 
-    def close_block(self, slot: Int[Array, ""], when: Bool[Array, ""]) -> "Stream":
-        stores = when & (jnp.arange(len(self.blocks)) == slot)[:, None, None, None]
-        return Stream(jnp.where(stores, self.partial, self.blocks), jnp.where(when, 0, self.partial))
+    def store(self, slot: Int[Array, ""], when: Bool[Array, ""]) -> "Stream":
+        """With the running sum also in that slot."""
+        block = jnp.where(when, self.partial, _block(self.blocks, slot))
+        return Stream(_with_block(self.blocks, block, slot), self.partial)
+
+
+class Replay(Stream):
+    """A stream in the backward pass. All its blocks are already stored, so storing one only steers its gradient."""
+
+    def store(self, slot: Int[Array, ""], when: Bool[Array, ""]) -> Stream:
+        return _as_stored(Stream(*self), slot, when)
+
+
+@jax.custom_vjp
+def _as_stored(stream: Stream, _slot: Array, _when: Array) -> Stream:
+    return stream
+
+
+def _take_from_slot(saved: tuple[Array, Array], d: Stream) -> tuple[Stream, None, None]:
+    """The slot can keep its gradient: no earlier layer reads it, and it began as a constant."""
+    slot, when = saved
+    return (
+        Stream(d.blocks, (d.partial + jnp.where(when, _block(d.blocks, slot), 0)).astype(d.partial.dtype)),
+        None,
+        None,
+    )
+
+
+_as_stored.defvjp(lambda stream, slot, when: (stream, (slot, when)), _take_from_slot)
+
+
+def _block(blocks: Array, slot: Array) -> Array:
+    return lax.dynamic_index_in_dim(blocks, slot, keepdims=False, allow_negative_indices=False)
+
+
+def _with_block(blocks: Array, block: Array, slot: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(blocks, block, slot, 0, allow_negative_indices=False)
 
 
 class Mix(nnx.Module):
@@ -41,39 +74,29 @@ class Mix(nnx.Module):
         self.query = vector(0, width)
         self.gain = vector(1, width)
 
-    def __call__(self, stream: Stream, finished: Int[Array, ""] | int) -> Float[Array, "B T D"]:
-        """Mixes the first `finished` blocks and the running sum."""
-        return self.weigh(stream, finished)[0]
-
     @jax.named_scope("mix")
-    def weigh(
-        self, stream: Stream, finished: Int[Array, ""] | int
-    ) -> tuple[Float[Array, "B T D"], list[Float[Array, "_ B T 1"]]]:
-        """The mixture, and in some pieces the weights of all blocks and of the running sum."""
-        query = self.query[...] * self.gain[...]
+    def __call__(
+        self, norm: RMSNorm, stream: Stream, finished: Int[Array, ""] | int, compute: Compute
+    ) -> tuple[Float[Array, "B T D"], Stream]:
+        """The normalised mixture of the first `finished` blocks and the running sum, and the stream to go on with."""
+        vectors = self.query[...] * self.gain[...], norm.gain[...]
+        x, blocks, partial = read_residuals(*stream, finished, *vectors, compute.residuals_backend, compute.interpret)
+        return x, Stream(blocks, partial)
 
-        def score(sources: Array, exists: Array) -> Array:
-            return jnp.where(exists[:, None, None], jnp.sum(sources * query, axis=-1) * inverse_rms(sources), -jnp.inf)
-
-        # A CPU does not fuse reductions over so short an axis. A GPU compiles block after block slowly.
-        pieces = len(stream.blocks) if target_platform() == "cpu" else 1
-        sources = [*jnp.split(stream.blocks, pieces), stream.partial[None]]
-        exist = [*jnp.split(jnp.arange(len(stream.blocks)) < finished, pieces), jnp.ones(1, bool)]
-        scores = list(map(score, sources, exist))
-        highest = lax.stop_gradient(functools.reduce(jnp.maximum, [x.max(axis=0) for x in scores]))
-        shares = [jnp.exp(x - highest)[..., None] for x in scores]
-        total = sum(share.sum(axis=0) for share in shares)
-        weights = [share / total for share in shares]
-        mixed = sum(jnp.sum(weight * source, axis=0) for weight, source in zip(weights, sources, strict=True))
-        return jnp.astype(mixed, stream.partial.dtype), weights
+    def weights(self, stream: Stream, finished: Int[Array, ""] | int) -> Float[Array, "S+1 B T"]:
+        return mixing_weights(*stream, finished, self.query[...] * self.gain[...])
 
 
 class Sum(nnx.Module):
     """Plain residuals, for ablations."""
 
-    def __call__(self, stream: Stream, finished: Int[Array, ""] | int) -> Float[Array, "B T D"]:
+    def __call__(
+        self, norm: RMSNorm, stream: Stream, finished: Int[Array, ""] | int, _compute: Compute
+    ) -> tuple[Float[Array, "B T D"], Stream]:
         exists = (jnp.arange(len(stream.blocks)) < finished)[:, None, None, None]
-        return (jnp.sum(stream.blocks, axis=0, where=exists) + stream.partial).astype(stream.partial.dtype)
+        return norm(
+            (jnp.sum(stream.blocks, axis=0, where=exists) + stream.partial).astype(stream.partial.dtype)
+        ), stream
 
 
 def make_mix(config: ModelConfig) -> Mix | Sum:

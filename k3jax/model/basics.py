@@ -8,9 +8,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from k3jax.weights import Initializer, Role, Weight, vector
+from pallas_kernels.norms import EPSILON, rms_norm
 from pallas_kernels.products import product
-
-NORM_EPSILON = 1e-5
 
 
 def project(x: Float[Array, "*rows N"], weight: Weight, out_dtype: DTypeLike | None = None) -> Array:
@@ -20,17 +19,13 @@ def project(x: Float[Array, "*rows N"], weight: Weight, out_dtype: DTypeLike | N
     return product("mn,no->mo", rows, columns, x.dtype, out_dtype or x.dtype).reshape(*x.shape[:-1], *matrix.shape[1:])
 
 
-def inverse_rms(x: Float[Array, "*rows N"], epsilon: float = NORM_EPSILON) -> Float[Array, "*rows"]:
-    return jax.lax.rsqrt(jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1) + epsilon)
-
-
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, epsilon: float = NORM_EPSILON) -> None:
+    def __init__(self, size: int, epsilon: float = EPSILON) -> None:
         self.gain = vector(1, size)
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
-        return (x * inverse_rms(x, self.epsilon)[..., None] * self.gain[...]).astype(x.dtype)
+        return rms_norm(x, self.gain[...], self.epsilon)
 
 
 @jax.checkpoint  # cheaper to recompute than to keep its five intermediate results

@@ -103,7 +103,7 @@ class Model(nnx.Module):
         )
         # Or XLA puts off these weights' gradients, and keeps their inputs through the layers' backward pass.
         mix, norm, partial = lax.optimization_barrier((self.final_mix, self.final_norm, stream.partial))
-        return norm(mix(Stream(stream.blocks, partial), self.config.residual_blocks)), statistics
+        return mix(norm, Stream(stream.blocks, partial), self.config.residual_blocks, self.compute)[0], statistics
 
     def look_ahead(
         self,

@@ -13,13 +13,12 @@ from jaxtyping import Float, Int
 from k3jax.config import Compute, ModelConfig
 from k3jax.model.basics import RMSNorm, project
 from k3jax.model.chunk import Chunk
-from k3jax.parallel.context import with_halo
+from k3jax.parallel.context import halo
 from k3jax.parallel.context_kda import kda_across_shards
 from k3jax.weights import Initializer, Role, vector
+from pallas_kernels.convolution import TAPS, convolve
 from pallas_kernels.kda import kda
 from pallas_kernels.kda.gates import NO_DECAY_LOGIT, bounded_log_decay
-
-TAPS = 4
 
 
 class KDAMemory(NamedTuple):
@@ -37,24 +36,23 @@ class ConvolvedProjection(nnx.Module):
         self.projection = init.normal(Role.HEADS, width=config.width, heads=heads, channels=channels)
         self.taps = init.uniform(Role.TABLE, -(TAPS**-0.5), TAPS**-0.5, taps=TAPS, heads=heads, channels=channels)
 
-    def __call__(self, x: Float[Array, "B T D"], position: Int[Array, "B T"]) -> Float[Array, "B T H K"]:
-        return _convolve(self.taps[...], with_halo(project(x, self.projection), TAPS - 1), position)
+    def __call__(
+        self, x: Float[Array, "B T D"], position: Int[Array, "B T"], compute: Compute
+    ) -> Float[Array, "B T H K"]:
+        projected = project(x, self.projection)
+        return self._convolve(projected, halo(projected, TAPS - 1), position, compute)
 
     def resume(
-        self, x: Float[Array, "B T D"], tail: Float[Array, "B H taps-1 K"], chunk: Chunk
+        self, x: Float[Array, "B T D"], tail: Float[Array, "B H taps-1 K"], chunk: Chunk, compute: Compute
     ) -> tuple[Float[Array, "B T H K"], Float[Array, "B H taps-1 K"]]:
-        padded = jnp.concatenate([tail.swapaxes(1, 2), project(x, self.projection)], axis=1)
-        new_tail = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, TAPS - 1))(padded, chunk.counts)
-        return _convolve(self.taps[...], padded, chunk.positions), new_tail.swapaxes(1, 2)
+        before, projected = tail.swapaxes(1, 2), project(x, self.projection)
+        joined = jnp.concatenate([before, projected], axis=1)
+        new_tail = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, TAPS - 1))(joined, chunk.counts)
+        return self._convolve(projected, before, chunk.positions, compute), new_tail.swapaxes(1, 2)
 
-
-@jax.checkpoint  # or the backward pass would keep a masked copy of the input for each tap
-def _convolve(taps: Array, padded: Array, position: Array) -> Array:
-    total = jnp.zeros((), jnp.float32)
-    for tap, weights in enumerate(taps.astype(jnp.float32)):
-        in_document = position[:, :, None, None] >= TAPS - 1 - tap
-        total += weights * jnp.where(in_document, padded[:, tap : tap + position.shape[1]], 0)
-    return jax.nn.silu(total).astype(padded.dtype)
+    @jax.named_scope("convolution")
+    def _convolve(self, projected: Array, before: Array, position: Array, compute: Compute) -> Array:
+        return convolve(projected, before, self.taps[...], position, compute.convolution_backend, compute.interpret)
 
 
 class KDA(nnx.Module):
@@ -77,7 +75,7 @@ class KDA(nnx.Module):
 
     def __call__(self, x: Float[Array, "B T D"], starts: Int[Array, "B T"], compute: Compute) -> Float[Array, "B T D"]:
         position = jnp.arange(x.shape[1]) - starts
-        q, k, v = self.q(x, position), self.k(x, position), self.v(x, position)
+        q, k, v = (part(x, position, compute) for part in (self.q, self.k, self.v))
         inputs = q, k, v, *self._gates(x)
         kernel = functools.partial(kda, backend=compute.kda_backend, interpret=compute.interpret, activate=True)
         with jax.named_scope("kda_core"):
@@ -89,7 +87,7 @@ class KDA(nnx.Module):
     ) -> tuple[Float[Array, "B T D"], KDAMemory]:
         """The output for tokens that follow those in `memory`, and the memory of them all."""
         state, tails = map(chunk.take, memory)
-        convolved = [part.resume(x, tails[:, :, i], chunk) for i, part in enumerate((self.q, self.k, self.v))]
+        convolved = [part.resume(x, tails[:, :, i], chunk, compute) for i, part in enumerate((self.q, self.k, self.v))]
         (q, k, v), new_tails = zip(*convolved, strict=True)
         decay_logits, beta = self._gates(x)
         decay_logits = jnp.where(chunk.real[..., None, None], decay_logits, NO_DECAY_LOGIT)

@@ -64,19 +64,26 @@ class Layer(nnx.Module):
         compute: Compute,
         attend: Callable[[Array], tuple[Array, Extra]],
         total: Callable[[Array], Array] = lambda update: update,
-        read: Callable[[Mix | Sum, Stream, Array], Array] = lambda mix, stream, finished: mix(stream, finished),
+        observe: Callable[[Mix | Sum, Stream, Array], None] = lambda *_: None,
     ) -> tuple[Stream, tuple[Extra, Routing | None]]:
-        """The layer around an attention that also gives something else. `total` adds up the parts of a split layer."""
+        """The layer around an attention that also gives something else.
+
+        `total` adds up the parts of a split layer. `observe` sees each mix with what it reads.
+        """
         routing = None
         block, starts_block = number // self.residual_block, number % self.residual_block == 0
 
-        # The mix does not count the new block yet. If it read the old buffer, XLA would copy that for it.
-        closed = stream.close_block(block, when=starts_block)
-        x = read(self.attention_mix, Stream(closed.blocks, stream.partial), block + 1 - starts_block)
-        update, extra = attend(self.attention_norm(x))
-        stream = closed.add(total(update))
+        def read(mix: Mix | Sum, norm: RMSNorm, stream: Stream, finished: Array) -> tuple[Array, Stream]:
+            observe(mix, stream, finished)
+            return mix(norm, stream, finished, compute)
 
-        x = self.ffn_norm(read(self.ffn_mix, stream, block + 1))
+        # The mix does not count the new block yet. If it read the old buffer, XLA would copy that for it.
+        stream = stream.store(block, when=starts_block)
+        x, stream = read(self.attention_mix, self.attention_norm, stream, block + 1 - starts_block)
+        update, extra = attend(x)
+        stream = stream.add(total(update), anew=starts_block)
+
+        x, stream = read(self.ffn_mix, self.ffn_norm, stream, block + 1)
         with jax.named_scope("moe"):
             if isinstance(self.ffn, MoE):
                 update, routing = self.ffn(x, real, compute)

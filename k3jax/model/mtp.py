@@ -15,7 +15,7 @@ from k3jax.model.basics import RMSNorm, project
 from k3jax.model.layer import Rows
 from k3jax.model.mla import MLA
 from k3jax.model.moe import MoE, Routing
-from k3jax.parallel.context import with_halo
+from k3jax.parallel.context import halo
 from k3jax.weights import Initializer, Role
 
 
@@ -39,8 +39,8 @@ class MTP(nnx.Module):
         self, hidden: Float[Array, "B T D"], embedded: Float[Array, "B T D"], rows: Rows, compute: Compute
     ) -> tuple[Float[Array, "B T D"], tuple[Float[Array, " H"], Routing]]:
         """The states that the shared head reads, each head's largest logit, and the router's counts."""
-        rows = shifted(rows)
-        before = jnp.where(rows.real[..., None], with_halo(self.hidden_norm(hidden), 1)[:, :-1], 0)
+        rows, hidden = shifted(rows), self.hidden_norm(hidden)
+        before = jnp.where(rows.real[..., None], jnp.concatenate([halo(hidden, 1), hidden[:, :-1]], axis=1), 0)
         x = project(jnp.concatenate([before, self.embedding_norm(embedded)], axis=-1), self.merge)
         update, largest = self.attention(self.attention_norm(x), rows.starts, compute)
         x += update

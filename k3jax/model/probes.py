@@ -29,12 +29,9 @@ def encode_probed(
     """The hidden states of `model.encode`. Nothing is kept for a backward pass."""
     config = model.config
 
-    def read(weights: list[Array], mix: Mix | Sum, stream: Stream, finished: Array | int) -> Array:
-        if isinstance(mix, Sum):
-            return mix(stream, finished)
-        mixed, shares = mix.weigh(stream, finished)
-        weights.append(jnp.concatenate(shares)[..., 0])
-        return mixed
+    def observe(weights: list[Array], mix: Mix | Sum, stream: Stream, finished: Array | int) -> None:
+        if isinstance(mix, Mix):
+            weights.append(mix.weights(stream, finished))
 
     def add_up(weights: list[Array]) -> Array:
         return jnp.sum(jnp.stack(weights), axis=(2, 3), where=rows.real)
@@ -49,7 +46,7 @@ def encode_probed(
             return update, jnp.sum(layer.attention.log_decay(x), axis=(0, 1), where=rows.real[..., None, None])
 
         stream, (log_decay, routing) = layer.run(
-            stream, numbered[0], rows.real, model.compute, attend, read=lambda *mix: read(weights, *mix)
+            stream, numbered[0], rows.real, model.compute, attend, observe=lambda *mix: observe(weights, *mix)
         )
         return stream, (routing and routing.load, log_decay, add_up(weights) if weights else None)
 
@@ -59,6 +56,7 @@ def encode_probed(
     stream, outputs = walk(visit, Stream.of(embedded, config.residual_blocks), model.stacks, lay_out(config))
     loads, log_decays, mixes = zip(*outputs, strict=True)
     final = list[Array]()
-    hidden = model.final_norm(read(final, model.final_mix, stream, config.residual_blocks))
+    observe(final, model.final_mix, stream, config.residual_blocks)
+    hidden, _ = model.final_mix(model.final_norm, stream, config.residual_blocks, model.compute)
     all_mixes = jnp.vstack([by_layer(mixes).reshape(2 * config.layers, -1), add_up(final)]) if final else None
     return hidden, Activity(rows.real.sum(), by_layer(loads), by_layer(log_decays), all_mixes)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from k3jax.config import ModelConfig
-from k3jax.model.attn_res import Stream
+from k3jax.model.attn_res import Replay, Stream
 
 Space = jax.memory.Space
 Carry = TypeVar("Carry")
@@ -105,8 +105,8 @@ def walk_rematerialised(
     """`walk` of `apply(context, ...)`, keeping only each layer's running sum for the backward pass.
 
     `jax.checkpoint` would keep all finished blocks anew for every layer. They are append-only, so
-    here each layer is recomputed from their final value. Only the stream's gradient is pulled back.
-    With `offload`, the running sums wait in the host's memory.
+    here each layer is recomputed from their final value. Only the running sum's gradient is pulled back,
+    so `stream` must have no finished block. With `offload`, the running sums wait in the host's memory.
     """
 
     def move(partial: Any, space: Any) -> Any:
@@ -142,12 +142,12 @@ def walk_rematerialised(
             (number, weights), d_stream = lax.optimization_barrier((layer, d_stream))
             partial = move(lax.dynamic_slice_in_dim(partials, number, 1, allow_negative_indices=False), Space.Device)[0]
             _, pullback = jax.vjp(
-                lambda s, w: apply(context, s, (number, w))[0], widen(Stream(blocks, partial)), weights
+                lambda s, w: apply(context, Replay(*s), (number, w))[0], widen(Stream(blocks, partial)), weights
             )
             return lax.optimization_barrier(pullback(d_stream))
 
         d_stream, d_stacks = walk(visit, widen(cotangents[0]), stacks, layout, reverse=True)
-        return None, Stream(d_stream.blocks.astype(blocks.dtype), d_stream.partial), d_stacks
+        return None, Stream(jnp.zeros_like(blocks), d_stream.partial), d_stacks
 
     run = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
     run.defvjp(forward, backward)

@@ -22,11 +22,9 @@ def local_starts(segment_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
     return lax.dynamic_slice_in_dim(starts, shard_offset(length), length, axis=1) - shard_offset(length)
 
 
-def with_halo(x: Float[Array, "B T *rest"], tokens: int) -> Float[Array, "B T+tokens *rest"]:
-    """`x` after the last `tokens` of the shard before, or after zeros."""
-    if shards(CONTEXT) == 1:
-        return jnp.pad(x, [(0, 0), (tokens, 0), *[(0, 0)] * (x.ndim - 2)])
-    return jnp.concatenate([shift(x[:, -tokens:], 1), x], axis=1)
+def halo(x: Float[Array, "B T *rest"], tokens: int) -> Float[Array, "B tokens *rest"]:
+    """The last `tokens` of the shard before, or zeros."""
+    return shift(x[:, -tokens:], 1) if shards(CONTEXT) > 1 else jnp.zeros((len(x), tokens, *x.shape[2:]), x.dtype)
 
 
 def shift(x: Array, distance: int) -> Array:

@@ -37,7 +37,8 @@ def facts(job: Job) -> dict[str, str]:
         f"width {model.width}, {model.experts_per_token} of {model.experts} experts a token{''.join(parts)}",
         "Parameters": f"{blueprint.parameters:,}, of which {blueprint.active_parameters:,} active a token",
         "Devices": f"{jax.device_count()} x {device.device_kind}{hosts}, {blueprint.dtype}",
-        "Kernels": f"KDA {compute.kda_backend}, attention {compute.attention_backend}, "
+        "Kernels": f"KDA {compute.kda_backend}, convolution {compute.convolution_backend}, "
+        f"residuals {compute.residuals_backend}, attention {compute.attention_backend}, "
         f"experts {compute.experts_backend}, loss {compute.loss_backend}{tower}{interpreted}",
         "Optimiser": f"{config.optimizer.name}, peak rate {config.optimizer.peak_lr:g}",
         "Data": source,

@@ -10,6 +10,8 @@ from pallas_kernels.check import checked_tokens, choose_checked
 
 TRIALS = {
     "kda_backend": trials.kda_trial,
+    "convolution_backend": trials.convolution_trial,
+    "residuals_backend": trials.residuals_trial,
     "attention_backend": trials.attention_trial,
     "experts_backend": trials.grouped_matmul_trial,
     "loss_backend": trials.loss_trial,

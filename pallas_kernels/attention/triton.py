@@ -4,7 +4,6 @@ Triton's tiles are powers of two, so a key of 192 channels is taken as a front o
 """
 
 import functools
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,10 +11,9 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
-from pallas_kernels.gpu.launch import dot, launch, shared_memory_kib, tile
+from pallas_kernels.gpu.launch import LOG2_E, dot, launch, shared_memory_kib, tile
 from pallas_kernels.padding import pad_to_multiple
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 MASKED = tl.constexpr(-1e30)
 
 

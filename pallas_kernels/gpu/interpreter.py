@@ -27,11 +27,12 @@ def interpret_kernel(
     kernel: triton.JITFunction,
     grid: tuple[int, ...],
     outputs: Sequence[jax.ShapeDtypeStruct],
+    updated: int,
     constants: Mapping[str, Any],
     *inputs: jax.Array,
 ) -> list[np.ndarray]:
     results = [np.full(out.shape, np.nan, out.dtype) for out in outputs]  # so that what stays unwritten shows
-    arrays = [*map(np.ascontiguousarray, inputs), *results]
+    arrays = [*(np.array(x, order="C") for x in inputs), *results]
     pointers = [SimpleNamespace(dtype=x.dtype.name, data_ptr=functools.partial(int, x.ctypes.data)) for x in arrays]
     with (
         _ONE_AT_A_TIME,
@@ -43,7 +44,7 @@ def interpret_kernel(
     ):
         stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # for Triton's own library functions
         _InPlace(_rewritten(kernel.fn), kernel.arg_names, grid)(*pointers, **constants)
-    return results
+    return arrays[len(inputs) - updated :]
 
 
 class _InPlace(interpreter.GridExecutor):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from jax import Array
 
 from pallas_kernels.platform import compute_capability
 
+LOG2_E = tl.constexpr(math.log2(math.e))
+
 
 def launch(
     kernel: triton.JITFunction,
@@ -24,22 +27,29 @@ def launch(
     warps: int,
     stages: int,
     interpret: bool,
+    updated: int = 0,
     **constants: Any,
 ) -> list[Array]:
-    """The kernel's parameters are pointers to `inputs`, then to arrays like `outputs`, then `constants`."""
+    """The kernel's parameters are pointers to `inputs`, then to arrays like `outputs`, then `constants`.
+
+    It also writes to the last `updated` inputs. Those come first in the result.
+    """
     shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
+    written = inputs[len(inputs) - updated :]
     if interpret:
         from pallas_kernels.gpu.interpreter import interpret_kernel
 
-        run = functools.partial(interpret_kernel, kernel, grid, shapes, constants)
-        return jax.pure_callback(run, shapes, *inputs)
+        run = functools.partial(interpret_kernel, kernel, grid, shapes, updated, constants)
+        return jax.pure_callback(run, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in written] + shapes, *inputs)
     import jax_triton
 
     prepare_toolchain()
-    return jax_triton.triton_call(
-        *inputs,
+    references = [jax.new_ref(x) for x in written]
+    results = jax_triton.triton_call(
+        *inputs[: len(inputs) - updated],
+        *references,
         kernel=kernel,
-        out_shape=shapes,  # the spelling that jax-triton 0.3, for Triton 3.6, knows too
+        out_type=shapes,
         grid=grid,
         name=kernel.__name__,
         num_warps=warps,
@@ -47,6 +57,7 @@ def launch(
         compute_capability=compute_capability(),
         **constants,
     )
+    return [*map(jax.freeze, references), *results]
 
 
 @functools.cache
@@ -68,6 +79,13 @@ def shared_memory_kib() -> int:
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     """total + a b in float32, on tensor cores. Float32 operands take three passes, to keep their precision."""
     return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """In a third of the instructions of Triton's, whose exponential and division also serve subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+    return root * root
 
 
 @triton.jit

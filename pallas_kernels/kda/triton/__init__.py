@@ -1,4 +1,4 @@
-"""KDA as Triton kernels: `prepare` and a scan forward, then a scan and `gradients` backward.
+"""KDA as Triton kernels: `prepare` and a scan forward, then a scan and two kernels of gradients backward.
 
 Only the scans are sequential. Where heads x rows are too few to fill the chip, they cut the tokens
 into spans: a first, lighter pass finds each span's effect on the state, so that all can run at once.
@@ -17,8 +17,9 @@ from jaxtyping import Float, Int
 from pallas_kernels.gpu.launch import launch, shared_memory_kib
 from pallas_kernels.kda.chunk import pad_to_chunks
 from pallas_kernels.kda.triton import tiles
-from pallas_kernels.kda.triton.gradients import kda_input_gradients, kda_product_gradients
+from pallas_kernels.kda.triton.input_gradients import kda_input_gradients
 from pallas_kernels.kda.triton.prepare import kda_prepare
+from pallas_kernels.kda.triton.product_gradients import kda_product_gradients
 from pallas_kernels.kda.triton.scans import kda_backward_scan, kda_forward_scan
 from pallas_kernels.padding import pad_to_multiple
 from pallas_kernels.platform import gpu_cores
@@ -77,12 +78,13 @@ class _Layout:
         self.batch, length, self.heads, self.key_width = k.shape
         self.options, self.chunks, self.value_width = options, length // CHUNK, v.shape[-1]
         self.operand = jnp.bfloat16 if v.dtype == jnp.bfloat16 else jnp.float32
-        self.triangle = jnp.tri(CHUNK, k=-1, dtype=self.operand)
+        self.summing = jnp.asarray(tiles.summing_matrices(), self.operand)
         self.activation = {"ACTIVATE": options.activate, "QUERY_SCALE": options.query_scale}
         self.half = self.operand == jnp.bfloat16
+        self.roomy = self.half and shared_memory_kib() > 200  # as on Hopper and Blackwell
 
         lanes, cores = self.batch * self.heads, gpu_cores()
-        whole_head = self.half and shared_memory_kib() > 200 and 2 * lanes > cores
+        whole_head = self.roomy and 2 * lanes > cores
         self.block = min(self.key_width, self.value_width, 128 if whole_head else 64)
         spans = min(cores * self.block // (lanes * self.value_width), self.chunks // MIN_SPAN, MAX_SPANS)
         self.span = -(-self.chunks // spans) if spans >= 4 else self.chunks  # fewer would not repay the first pass
@@ -90,10 +92,6 @@ class _Layout:
 
     def by_chunk(self, *shape: int, dtype: Any = None) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((self.batch, self.chunks, self.heads, *shape), dtype or self.operand)
-
-    def like_prepared(self, squares: int) -> list[ShapeDtypeStruct]:
-        tiles = [self.by_chunk(CHUNK, width) for width in (*[self.key_width] * 3, *[CHUNK] * squares)]
-        return [*tiles, self.by_chunk(self.key_width, dtype=jnp.float32)]
 
     def records(self, wanted: bool) -> list[ShapeDtypeStruct]:
         shapes = [self.by_chunk(self.value_width, self.key_width), self.by_chunk(CHUNK, self.value_width)]
@@ -110,9 +108,8 @@ class _Layout:
             interpret=self.options.interpret,
             H=self.heads,
             K=self.key_width,
-            BLOCK=32
-            if self.half and kernel is not kda_input_gradients
-            else 16,  # the most channels at once that spill no register
+            BLOCK=32 if self.roomy and kernel is not kda_input_gradients else 16,  # more would spill registers
+            STAGES=2 if self.roomy else 1,
             **constants,
         )
 
@@ -132,6 +129,7 @@ class _Layout:
             K=self.key_width,
             V=self.value_width,
             BLOCK=self.block,
+            STAGES=2 if self.half else 1,
             **constants,
         )
 
@@ -152,10 +150,7 @@ def _forward(
 ) -> tuple[tuple[Array, Array], Any]:
     layout = _Layout(options, k, v)
     value_width, key_width = state.shape[2:]
-    inputs = [q, k, log_decay, beta, document, layout.triangle]
-    shapes = [*layout.like_prepared(squares=1), *(layout.by_chunk(n, CHUNK, dtype=jnp.float32) for n in (CHUNK, 2))]
-    *parts, inverse, scales = layout.for_each_chunk(kda_prepare, inputs, shapes, **layout.activation)
-    prepared = _Prepared(*parts)
+    prepared, inverse, scales = _prepare(layout, [q, k, log_decay, beta], document)
     scan = functools.partial(layout.scan, kda_forward_scan, [*prepared, beta, v])
 
     states, transitions = state[:, None], None
@@ -165,13 +160,26 @@ def _forward(
         from_zero, transitions = jnp.split(effects, [value_width], axis=3)
         states = _incoming(state, transitions, from_zero, reverse=False)
     states, out, *records = scan(states, [v, *layout.records(record)], ROWS=value_width, FULL=True, RECORD=record)
-    return (out, states[:, -1]), ([q, k, v, log_decay, beta], document, prepared, inverse, scales, records, transitions)
+    return (out, states[:, -1]), ([q, k, log_decay, beta], document, prepared, inverse, scales, records, transitions)
+
+
+def _prepare(layout: _Layout, inputs: list[Array], document: Array) -> tuple[_Prepared, Array, Array]:
+    """And for the backward pass, N^T and the inverse norms of the queries and keys."""
+    keyed, wide = layout.by_chunk(CHUNK, layout.key_width), functools.partial(layout.by_chunk, dtype=jnp.float32)
+    # No entry of the inverse exceeds 1, so float16 serves: three more bits than bfloat16, at the same speed.
+    fine = layout.by_chunk(CHUNK, CHUNK, dtype=jnp.float16 if layout.half else jnp.float32)
+    shapes = [keyed, keyed, keyed, layout.by_chunk(CHUNK, CHUNK), wide(layout.key_width), fine, wide(2, CHUNK)]
+    readers, predictors, writers, attention, total, inverse, scales = layout.for_each_chunk(
+        kda_prepare, [*inputs, document, layout.summing], shapes, **layout.activation
+    )
+    forgotten = jnp.where(document[:, CHUNK - 1 :: CHUNK, None, None] == 0, -jnp.expm1(total), 1)
+    return _Prepared(readers, predictors, writers, attention, forgotten), inverse, scales
 
 
 def _backward(options: _Options, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array | None, ...]:
-    (q, k, v, log_decay, beta), document, prepared, inverse, scales, records, transitions = saved
+    (q, k, log_decay, beta), document, prepared, inverse, scales, records, transitions = saved
     d_out, d_state = cotangents
-    layout = _Layout(options, k, v)
+    layout = _Layout(options, k, d_out)
     scan = functools.partial(layout.scan, kda_backward_scan, [*prepared, beta, d_out])
 
     d_states = d_state[:, None]
@@ -180,11 +188,15 @@ def _backward(options: _Options, saved: Any, cotangents: tuple[Array, Array]) ->
         d_states = _incoming(d_state, transitions.mT, from_zero, reverse=True)
     d_states, *d_records = scan(d_states, layout.records(True), FULL=True)
 
-    inputs = [v, beta, document, prepared.forgotten, inverse, *records, d_out, *d_records]
-    shapes = [v, *layout.like_prepared(squares=2), beta, beta]
-    d_v, *d_parts = layout.for_each_chunk(kda_product_gradients, inputs, shapes, V=layout.value_width)
-    inputs = [q, k, log_decay, beta, document, layout.triangle, scales, *d_parts]
-    d_q, d_k, d_log_decay, d_beta = layout.for_each_chunk(kda_input_gradients, inputs, inputs[:4], **layout.activation)
+    inputs = [beta, document, prepared.forgotten, inverse, *records, d_out, *d_records]
+    like_keyed, like_pairs = layout.by_chunk(3, CHUNK, layout.key_width), layout.by_chunk(2, CHUNK, CHUNK)
+    shapes = [d_out, beta, like_keyed, prepared.forgotten, like_pairs, beta]
+    d_v, d_beta, *d_parts = layout.for_each_chunk(kda_product_gradients, inputs, shapes, V=layout.value_width)
+    # As one kernel, the two would spill registers.
+    inputs = [q, k, log_decay, document, layout.summing, scales, *d_parts]
+    d_q, d_k, d_log_decay = layout.for_each_chunk(
+        kda_input_gradients, inputs, inputs[:3], RESIDENT=layout.roomy, **layout.activation
+    )
     return d_q, d_k, d_v, d_log_decay, d_beta, None, d_states[:, 0]
 
 

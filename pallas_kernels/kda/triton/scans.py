@@ -3,7 +3,8 @@
 A program owns BLOCK value channels of one head over one span of chunks. The state is transposed, so
 each product takes the last one's result as its left operand, straight from registers.
 
-An *error* is beta times a value minus its prediction. Without FULL, a pass gives only its last state.
+A *miss* is a value minus its prediction, and an *error* is beta times that.
+Without FULL, a pass gives only its last state.
 """
 
 import triton
@@ -26,7 +27,7 @@ def kda_forward_scan(
     last_state: tl.tensor,
     out: tl.tensor,
     history: tl.tensor,
-    errors: tl.tensor,
+    misses: tl.tensor,
     CHUNKS: tl.constexpr,
     SPAN: tl.constexpr,
     H: tl.constexpr,
@@ -34,6 +35,7 @@ def kda_forward_scan(
     V: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
     FULL: tl.constexpr,
     RECORD: tl.constexpr,
 ) -> None:
@@ -41,21 +43,21 @@ def kda_forward_scan(
     OPERAND: tl.constexpr = readers.dtype.element_ty
     first_place, steps, first_row, own_state = _assignment(CHUNKS, SPAN, H, K, ROWS, BLOCK)
     state = tl.load(first_state + own_state)
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=STAGES):
         place = first_place + step * H
         keys, square = place * C * K + tile(C, K, K), place * C * C + tile(C, C, C)
         tokens = token_offset(place, H, V) + first_row % V + tile(C, BLOCK, H * V)
         rounded = state.to(OPERAND)
         values = tl.where(first_row < V, tl.trans(tl.load(v + tokens)).to(tl.float32), 0.0)
-        predicted = dot(rounded, tl.trans(tl.load(predictors + keys)))
-        error = ((values - predicted) * tl.load(beta + place * C + tl.arange(0, C))[None, :]).to(OPERAND)
+        missed = values - dot(rounded, tl.trans(tl.load(predictors + keys)))
+        error = (missed * tl.load(beta + place * C + tl.arange(0, C))[None, :]).to(OPERAND)
         state = dot(error, tl.load(writers + keys), _forget(state, forgotten + place * K, K))
         if FULL:
             recalled = dot(rounded, tl.trans(tl.load(readers + keys)))
             outputs = dot(error, tl.trans(tl.load(attention + square)), recalled)
             tl.store(out + tokens, tl.trans(outputs.to(out.dtype.element_ty)))
         if RECORD:
-            _record(history, rounded, errors, error, place, first_row, K, V, BLOCK)
+            _record(history, rounded, misses, missed.to(OPERAND), place, first_row, K, V, BLOCK)
     tl.store(last_state + own_state, state)
 
 
@@ -78,13 +80,14 @@ def kda_backward_scan(
     K: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
     FULL: tl.constexpr,
 ) -> None:
     """Records the gradients of the state that leaves each chunk, and of the errors."""
     OPERAND: tl.constexpr = readers.dtype.element_ty
     first_place, steps, first_row, own_state = _assignment(CHUNKS, SPAN, H, K, V, BLOCK)
     d_state = tl.load(d_last_state + own_state)
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=STAGES):
         place = first_place + (steps - 1 - step) * H
         keys, square = place * C * K + tile(C, K, K), place * C * C + tile(C, C, C)
         tokens = token_offset(place, H, V) + first_row + tile(C, BLOCK, H * V)
