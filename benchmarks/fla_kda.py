@@ -18,7 +18,6 @@ def median_seconds(tokens: int, heads: int, edges: list[int] | None) -> float:
     def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return torch.randn(1, tokens, heads, *shape, dtype=dtype, device="cuda")
 
-    # FLA is given bfloat16 logits, as its own layer gives it, which is less to read than our float32 ones.
     inputs = [x.requires_grad_() for x in (*(normal(WIDTH) for _ in range(4)), normal(dtype=torch.float32).sigmoid())]
     d_out = normal(WIDTH)
     options = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "safe_gate": True, "lower_bound": -5.0}

@@ -1,4 +1,4 @@
-"""The Triton KDA kernels on a GPU: accuracy on the hard inputs, and speed against FLA and the XLA path."""
+"""The Triton KDA kernels on a GPU: accuracy on the hard inputs, and speed against FLA."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ from pallas_kernels.timing import median_seconds
 from pallas_kernels.trials import HARD_KDA_CASES, Sizes, kda_trial
 
 WIDTH = 128
-FLA_SECONDS = 150  # most of it is FLA's autotuning
+FLA_SECONDS = 900  # most of it is FLA's autotuning
 Case = tuple[int, int, list[int] | None]  # tokens, heads, and the edges of packed documents
 
 
@@ -73,29 +73,27 @@ def _far_error(tokens: int, heads: int) -> float:
     @jax.jit
     def last_document(x: Array) -> Any:
         ids = (jnp.arange(x.shape[1]) >= x.shape[1] - 128).astype(jnp.int32)[None]
-        results = _forward_and_backward("triton", ids, x, x, x, x, x, jnp.full(x.shape[:3], 0.5))
+        results = _forward_and_backward(ids, x, x, x, x, x, jnp.full(x.shape[:3], 0.5))
         return [result[:, -128:].astype(jnp.float32) for result in results]
 
     x = jax.random.normal(jax.random.key(0, impl="rbg"), (1, tokens, heads, WIDTH), jnp.bfloat16)
     return float(np.max(jax.tree.map(relative_error, last_document(x), last_document(x[:, -128:]))))
 
 
-def _forward_and_backward(backend: str, segment_ids: Array | None, d_out: Array, *inputs: Array) -> list[Array]:
+def _forward_and_backward(segment_ids: Array | None, d_out: Array, *inputs: Array) -> list[Array]:
     interpret = jax.default_backend() == "cpu"
-    run = functools.partial(kda, segment_ids=segment_ids, backend=backend, interpret=interpret, activate=True)
+    run = functools.partial(kda, segment_ids=segment_ids, backend="triton", interpret=interpret, activate=True)
     out, pullback = jax.vjp(lambda *inputs: run(*inputs)[0], *inputs)
     return [out, *pullback(d_out)]
 
 
 def compare_speed(cases: list[Case], fla_seconds: list[float]) -> None:
-    run, rows = jax.jit(_forward_and_backward, static_argnums=0), []
+    run, rows = jax.jit(_forward_and_backward), []
     for (tokens, heads, edges), fla in itertools.zip_longest(cases, fla_seconds, fillvalue=np.nan):  # type: ignore[misc]
         keys, shape = jax.random.split(jax.random.key(0, impl="rbg"), 5), (1, tokens, heads, WIDTH)
-        inputs = [jax.random.normal(key, shape, jnp.bfloat16) for key in keys[:4]]
-        inputs += [jax.random.normal(keys[4], shape), jnp.full(shape[:3], 0.5)]
+        inputs = [*(jax.random.normal(key, shape, jnp.bfloat16) for key in keys), jnp.full(shape[:3], 0.5)]
         ids = jnp.asarray(np.searchsorted(edges or [], np.arange(tokens), side="right")[None])
-        calls = [functools.partial(run, backend, ids, *inputs) for backend in ("triton", "xla")]
-        ours, plain = median_seconds(calls, rounds=3)
-        rows.append([tokens, heads, bool(edges), *(1e3 * seconds for seconds in (ours, fla, plain)), fla / ours])
-    headers = ["T", "heads", "packed", "triton ms", "FLA ms", "xla ms", "times FLA's speed"]
+        (ours,) = median_seconds([functools.partial(run, ids, *inputs)], rounds=10)
+        rows.append([tokens, heads, bool(edges), 1e3 * ours, 1e3 * fla, fla / ours])
+    headers = ["T", "heads", "packed", "k3jax ms", "FLA ms", "times FLA's speed"]
     print(tabulate(rows, headers, floatfmt=".2f"), end="\n\n", flush=True)

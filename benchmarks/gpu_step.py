@@ -1,4 +1,7 @@
-"""A whole training step on real batches: its speed, its peak memory and a profile by operation."""
+"""A whole training step on rows that are one document, as the count of FLOPs assumes.
+
+It gives its speed, its peak memory and a profile by operation.
+"""
 
 import collections
 import re
@@ -10,27 +13,38 @@ import jax
 from jax.profiler import ProfileData
 from tabulate import tabulate
 
+from benchmarks import text_8k
+from benchmarks.training_step import prepare_long_documents
 from k3jax.planning.chips import find_chip
 from k3jax.train import parse_command
-from k3jax.training.job import prepare_job
+from k3jax.training.job import Job, prepare_job
+from k3jax.training.programs import trace_training
 from pallas_kernels.timing import median_seconds
 
 
 def measure_step(flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        job = prepare_job(parse_command([*flags, f"--workdir={folder}"])[0])
+        data = f"--data={prepare_long_documents(Path(folder))}"
+        _measure(
+            prepare_job(parse_command([f"--config={text_8k.__file__}", data, f"--workdir={folder}/run", *flags])[0])
+        )
+
+
+def _measure(job: Job) -> None:
     phase, programs = job.timeline.phases[0], job.programs
-    placement, batches = job.placement(phase), iter(job.training_batches(phase, range(1, 10)))
-    state = programs.setup(placement).initialize(job.config.seed)
+    placement, batches = job.placement(phase), iter(job.training_batches(phase, range(1, 12)))
+    state, batch = programs.setup(placement).initialize(job.config.seed), next(batches)
+    programs.compile(trace_training, placement).result()
 
     def step() -> object:
-        nonlocal state
-        state, metrics = programs.train(placement, state, next(batches), job.config.optimizer.peak_lr / 100)
+        nonlocal state, batch
+        state, metrics = programs.train(placement, state, batch, job.config.optimizer.peak_lr / 100)
+        batch = next(batches)
         return metrics
 
     (seconds,), device = median_seconds([step], rounds=3), jax.devices()[0]
     chip, memory = find_chip(device.device_kind), device.memory_stats()
-    print(f"{job.config.preset} with {placement}", job.blueprint.compute, sep="\n")
+    print(f"{job.blueprint.parameters:,} parameters, {placement}", job.blueprint.compute, sep="\n")
     print(f"{phase.batch_tokens / seconds:,.0f} tokens/s")
     if chip:
         print(f"{job.step_flops(phase) / seconds / chip.flops / jax.device_count():.1%} MFU, recomputation not counted")
