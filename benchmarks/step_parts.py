@@ -72,9 +72,10 @@ def update_share() -> list[dict[str, object]]:
 
 
 def data_wait() -> list[dict[str, object]]:
-    """On the quickstart, whose steps are the shortest. It includes the copy to the device."""
-    job, rows = make_job("--config=quickstart.py"), list[dict[str, object]]()
-    for phase in job.timeline.phases:
+    """It includes the copy to the device. The quickstart has the shortest steps of any config."""
+    jobs = [make_job(f"--config={config}") for config in ("quickstart.py", comparison.__file__)]
+    rows = list[dict[str, object]]()
+    for job, phase in [(own, phase) for own in jobs for phase in own.timeline.phases]:
         placement, waits, steps = job.placement(phase), [], []
         state = job.programs.setup(placement).initialize(0)
         batches = iter(job.training_batches(phase, range(phase.steps_before + 1, phase.last_step + 1)))

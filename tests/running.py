@@ -29,7 +29,8 @@ def flags(home, workdir, *more):
 
 def environment(home, **more):
     """All runs share one compilation cache."""
-    return os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_COMPILATION_CACHE_DIR": str(home / "cache")} | more
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(home / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    return os.environ | {"JAX_NUM_CPU_DEVICES": "1"} | cache | more
 
 
 class Running(subprocess.Popen):

@@ -130,7 +130,6 @@ class Programs:
         return self._programs[trace, setup, arguments]
 
 
-@functools.lru_cache(maxsize=16)
 def _abstract_batch(setup: Setup, shape: Shape, patches: Capacity | None) -> Batch:
     sharding, shards = NamedSharding(setup.mesh, BATCH_SPEC), math.prod(setup.mesh.shape[axis] for axis in CONTEXT)
 
