@@ -18,6 +18,7 @@ from typing import NamedTuple
 import jax
 from tabulate import tabulate
 
+from benchmarks.profiles import part_of, scopes
 from k3jax.config.flags import ConfigParser
 from k3jax.config.timeline import Timeline
 from k3jax.parallel.experts import round_size
@@ -34,8 +35,6 @@ PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
 UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # with the operand that they write
 MOVES = {"copy", "transpose", "concatenate", "pad", "convert", "broadcast", "reverse", *PARTIAL_READS, *UPDATES}
 MASKS = {"select", "compare", "iota", "and", "or"}
-# Named scopes, the inner ones first.
-PARTS = ("weights", "deal", "mix", "experts", "router", "kda", "mla", "moe", "loss", "vision", "muon", "mtp")
 SENT, MOVED, COMPUTED = "Collectives: sent", "Pure movements: read and written", "Other fusions: read and written"
 
 
@@ -90,15 +89,12 @@ def movements(text: str, rounds: int) -> Iterator[Movement]:
     """`rounds` are those of the expert exchange."""
     module = Module(text)
 
-    def scopes(instruction: Instruction) -> list[str]:
-        return re.findall(r"\w+", instruction.attribute(r'op_name="(.*?)"'))
-
     def trips(loop: Instruction) -> int:
         """An 8K row is one block of attention, which has no earlier one to visit."""
         return rounds if "experts" in scopes(loop) else int("vision" in scopes(loop))
 
     for instruction, computation, runs in module.runs(trips):
-        opcode, part = instruction.opcode, next((part for part in PARTS if part in scopes(instruction)), "")
+        opcode, part = instruction.opcode, part_of(instruction)
         if sent := collective_bytes(instruction):
             yield Movement(SENT, part, opcode.removesuffix("-start"), "", runs, sent * runs)
         elif opcode not in FREE and not opcode.endswith("-done"):

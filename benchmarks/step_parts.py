@@ -1,9 +1,10 @@
-"""What parts of a step cost: attention at 64K tokens, everything after the gradients, and the wait for data."""
+"""What parts of a step cost: attention at 64K tokens, the update, the wait for data, and each part of the model."""
 
 import functools
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,13 @@ from jax import Array
 from tabulate import tabulate
 
 from benchmarks import comparison
+from benchmarks.profiles import profile
+from benchmarks.training_step import prepare_long_documents
 from k3jax.optim.quantile_balancing import margin_histogram
 from k3jax.train import parse_command
 from k3jax.training.hardware import compiler_options, reuse_host_memory
 from k3jax.training.job import Job, prepare_job
+from k3jax.training.programs import trace_training
 from k3jax.training.step import apply_gradients, compute_gradients
 from pallas_kernels.attention import causal_attention
 from pallas_kernels.platform import compiling_for
@@ -89,11 +93,22 @@ def data_wait() -> list[dict[str, object]]:
     return rows
 
 
+def shares_of_a_step() -> list[dict[str, str]]:
+    """The step that is compared with MaxText's."""
+    with tempfile.TemporaryDirectory() as folder:
+        job = make_job(f"--config={comparison.__file__}", f"--data={prepare_long_documents(Path(folder))}")
+        phase = job.timeline.phases[0]
+        placement, batch = job.placement(phase), next(iter(job.training_batches(phase, range(1, 2))))
+    program = job.programs.compile(trace_training, placement).result()
+    state, _ = job.programs.train(placement, job.programs.setup(placement).initialize(0), batch, 1e-3)
+    return profile(program, lambda: job.programs.train(placement, state, batch, 1e-3))
+
+
 def main() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     reuse_host_memory()
     print(hardware())
-    for measure in (attention_rate, update_share, data_wait):
+    for measure in (attention_rate, update_share, data_wait, shares_of_a_step):
         print(tabulate(measure(), "keys", floatfmt=".2f"), end="\n\n", flush=True)
 
 
