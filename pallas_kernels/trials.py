@@ -1,5 +1,6 @@
 """A hard input for each operation, on which a kernel can be compared with the XLA path and timed."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -85,13 +86,27 @@ def convolution_trial(sizes: Sizes) -> Trial:
 def residuals_trial(sizes: Sizes) -> Trial:
     shape = (1, sizes.tokens, sizes.width)
 
-    def run(backend: str, interpret: bool, blocks: Array, partial: Array, query: Array, gain: Array) -> Any:
-        return residuals.read_residuals(blocks, partial, 3, query * 2 * sizes.width**-0.5, gain, backend, interpret)
+    def run(
+        backend: str, interpret: bool, blocks: Array, partial: Array, query: Array, gain: Array, finished: int = 3
+    ) -> Any:
+        query = query * 2 * sizes.width**-0.5
+        return residuals.read_residuals(blocks, partial, finished, query, gain, backend, interpret)
 
     def cases() -> list[list[Array]]:
         return [[*_normal(sizes.dtype, (4, *shape), shape), *_normal("float32", shape[2:], shape[2:])]]
 
-    return Trial(residuals.BACKENDS, sizes.dtype, shape[2:], run, cases)
+    def as_recomputed(backend: str, interpret: bool, blocks: Array, *rest: Array) -> Any:
+        """With the blocks' gradient in float32: in the first layer, which has none finished, and in the last."""
+
+        def gradients(finished: int) -> Any:
+            values, pullback = jax.vjp(
+                functools.partial(run, backend, interpret, finished=finished), blocks.astype(jnp.float32), *rest
+            )
+            return pullback((rest[0], *values[1:]))
+
+        return gradients(0), gradients(len(blocks))
+
+    return Trial(residuals.BACKENDS, sizes.dtype, shape[2:], run, cases, as_recomputed)
 
 
 def attention_trial(sizes: Sizes) -> Trial:

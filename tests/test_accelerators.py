@@ -12,6 +12,7 @@ from helpers import TPU_KINDS, needs_toolchain, slow, tpu_mesh
 from k3jax.config import PRESETS, Compute, Optimizer
 from k3jax.data.patches import Capacity
 from k3jax.model.blueprint import Blueprint
+from k3jax.model.layer import Layer
 from k3jax.parallel.mesh import MESH_AXES, Degrees, make_mesh
 from k3jax.planning.absent import absent_gpus, compilable
 from k3jax.planning.chips import CHIPS
@@ -25,7 +26,7 @@ from pallas_kernels.platform import compiling_for
 pytestmark = needs_toolchain
 
 # A dense KDA layer, and an MLA layer with experts. No other axis has 44 entries.
-MODEL = dataclasses.replace(PRESETS["small"].model, layers=2, residual_block=1, experts=44)
+MODEL = dataclasses.replace(PRESETS["small"].model, layers=2, experts=44)
 TOKENS, PATCHES = 8192, Capacity(total=50_000, item=5120)
 DEFAULT = Compute()
 
@@ -129,11 +130,33 @@ def test_the_step_compiles_for_a_gpu_with_all_kernels(chip):
         assert sum(scope in line and target in line for line in calls.splitlines()) >= 3, (scope, target)
     assert bool(re.search(r"[/(]vision[/)]", text)) == (chip == "h100")  # its scope: the weights are in all three
     assert sum("vision" in line and "triton_kernel_call" in line for line in calls.splitlines()) >= 3 * (chip == "h100")
-    assert not re.search(
-        rf"\[{MODEL.residual_blocks},1,{TOKENS},{MODEL.width}\]\S* copy\(", text
-    )  # they change in place
     assert not [line for line in text.splitlines() if "router" in line and " sort(" in line]
     assert_sparse(text, MODEL)
+
+
+@pytest.mark.parametrize("remat", ["none", "layer"])
+def test_no_layer_copies_the_residual_blocks(remat, monkeypatch):
+    def through_one_mix(layer, stream, number, *_):
+        block, anew = number // 4, number % 4 == 0
+        x, stream = layer.ffn_mix(layer.ffn_norm, stream.store(block, anew), block + 1 - anew, DEFAULT)
+        return stream.add(jax.numpy.tanh(x), anew), (None, None)
+
+    monkeypatch.setattr(Layer, "__call__", through_one_mix)
+    blueprint, mesh = Blueprint(dataclasses.replace(MODEL, layers=12, residual_block=4), DEFAULT), gpu_mesh("h100")
+
+    def loss(arrays, x):
+        return blueprint.assemble(arrays).encode(x, None, remat=remat)[0].astype("float32").sum()
+
+    def like(shape, dtype):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+    arrays = {name: like(x.shape, x.dtype) for name, x in blueprint.variables.items()}
+    with compiling_for(mesh):
+        lowered = jax.jit(jax.grad(loss, (0, 1))).lower(arrays, like((1, TOKENS, MODEL.width), "bfloat16"))
+        text = lowered.compile(compiler_options()).as_text()
+    blocks = rf"\[3,1,{TOKENS},{MODEL.width}\]\S*"
+    assert re.search(blocks, text)
+    assert len(re.findall(rf"{blocks} copy\(", text)) <= 1
 
 
 def test_the_sparsity_check_catches_a_dense_expansion():

@@ -89,10 +89,6 @@ def test_the_command_prints_a_table():
     command = [sys.executable, "-m", "pallas_kernels", "--interpret", "--heads=1", "--tokens=128"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines() if "passed" in line]
-    assert " ".join(row[1] for row in rows).split(" xla") == [
-        "triton pallas_tpu",
-        *[" triton"] * 2,
-        *[" triton splash"] * 2,
-        *[""] * 3,
-    ]
+    kda, attention = ["triton", "pallas_tpu", "xla"], ["triton", "splash", "xla"]
+    assert [row[1] for row in rows] == [*kda, *["triton", "xla"] * 2, *attention * 2, "xla", "xla"]
     assert all(float(row[-1]) > 0 for row in rows if row[1] == "xla")

@@ -145,7 +145,9 @@ def test_convolution(length, heads, dtype, tolerance, backend):
 
 @pytest.mark.parametrize("backend", ["xla", TRITON])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
-@pytest.mark.parametrize(("finished", "size"), [(1, 1), (3, 1), (3, 2e-3)])  # at the last, the norm's epsilon matters
+@pytest.mark.parametrize(
+    ("finished", "size"), [(0, 1), (1, 1), (9, 1), (3, 2e-3)]
+)  # at the last, the norm's epsilon matters
 def test_reading_residuals(finished, size, dtype, tolerance, backend, monkeypatch):
     if backend == "triton":
         monkeypatch.setattr("pallas_kernels.residuals.triton.WARPS_A_CORE", 1)  # so that a program takes two tokens
@@ -174,6 +176,16 @@ def test_reading_residuals(finished, size, dtype, tolerance, backend, monkeypatc
         joined(lambda b, p, *vectors: read_residuals(b, p, finished, *vectors, backend, True)), *arrays
     )
     assert_close(actual, in_float64(joined(dense), *arrays), tolerance)
+
+
+def test_shapes_that_would_broadcast_are_refused():
+    x, before, taps, blocks = normal((2, 5, 3, 4), (2, 3, 3, 4), (4, 3, 4), (6, 2, 5, 4))
+    with pytest.raises(ValueError, match=r"position has shape \(1, 5\)"):
+        convolve(x, before, taps, np.zeros((1, 5), np.int32))
+    with pytest.raises(ValueError, match=r"taps has shape \(4, 1, 4\)"):
+        convolve(x, before, taps[:, :1], np.zeros((2, 5), np.int32))
+    with pytest.raises(ValueError, match=r"blocks has shape \(6, 1, 5, 4\)"):
+        read_residuals(blocks[:, :1], blocks[0], 1, *taps[0, :2])
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from k3jax.config import Compute, ModelConfig
 from k3jax.model.basics import RMSNorm
 from k3jax.weights import vector
+from pallas_kernels.norms import EPSILON
 from pallas_kernels.residuals import mixing_weights, read_residuals
 
 
@@ -33,7 +34,16 @@ class Stream(NamedTuple):
     def store(self, slot: Int[Array, ""], when: Bool[Array, ""]) -> "Stream":
         """With the running sum also in that slot."""
         block = jnp.where(when, self.partial, _block(self.blocks, slot))
-        return Stream(_with_block(self.blocks, block, slot), self.partial)
+        blocks = lax.dynamic_update_index_in_dim(self.blocks, block, slot, 0, allow_negative_indices=False)
+        return Stream(blocks, self.partial)
+
+
+class Unrolled(Stream):
+    """For layers whose numbers are constants. Where `when` is false XLA drops this form, but copies for the other."""
+
+    def store(self, slot: Int[Array, ""], when: Bool[Array, ""]) -> Stream:
+        stores = when & (jnp.arange(len(self.blocks)) == slot)[:, None, None, None]
+        return Stream(jnp.where(stores, self.partial, self.blocks), self.partial)
 
 
 class Replay(Stream):
@@ -65,10 +75,6 @@ def _block(blocks: Array, slot: Array) -> Array:
     return lax.dynamic_index_in_dim(blocks, slot, keepdims=False, allow_negative_indices=False)
 
 
-def _with_block(blocks: Array, block: Array, slot: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(blocks, block, slot, 0, allow_negative_indices=False)
-
-
 class Mix(nnx.Module):
     def __init__(self, width: int) -> None:
         self.query = vector(0, width)
@@ -79,6 +85,7 @@ class Mix(nnx.Module):
         self, norm: RMSNorm, stream: Stream, finished: Int[Array, ""] | int, compute: Compute
     ) -> tuple[Float[Array, "B T D"], Stream]:
         """The normalised mixture of the first `finished` blocks and the running sum, and the stream to go on with."""
+        assert norm.epsilon == EPSILON, "the kernel's own"
         vectors = self.query[...] * self.gain[...], norm.gain[...]
         x, blocks, partial = read_residuals(*stream, finished, *vectors, compute.residuals_backend, compute.interpret)
         return x, Stream(blocks, partial)

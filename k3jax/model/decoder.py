@@ -1,6 +1,5 @@
 """The decoder: embedding, layers and head, with the vision tower and multi-token prediction beside it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from k3jax.config import Compute, ModelConfig
 from k3jax.config.values import Remat
 from k3jax.data.patches import Patches, pack
 from k3jax.data.rows import Item
-from k3jax.model.attn_res import Stream, make_mix
+from k3jax.model.attn_res import Stream, Unrolled, make_mix
 from k3jax.model.basics import RMSNorm, project
 from k3jax.model.layer import Layer, Rows
 from k3jax.model.moe import Routing
@@ -95,8 +94,14 @@ class Model(nnx.Module):
         if remat != "none":
             stream, outputs = walk_rematerialised(apply, rows, stream, self.stacks, layout, offload=remat == "offload")
         else:
-            traced_once = functools.partial(jax.jit(apply), rows)  # for each kind of layer
-            stream, outputs = walk(traced_once, stream, self.stacks, layout, unrolled_scan)
+            traced_once = jax.jit(apply)  # for each kind of layer
+            stream, outputs = walk(
+                lambda stream, layer: traced_once(rows, Unrolled(*stream), layer),
+                stream,
+                self.stacks,
+                layout,
+                unrolled_scan,
+            )
         statistics = Statistics(
             {f"stacks.{i}.attention": logits for i, (logits, _) in enumerate(outputs) if logits is not None},
             {f"stacks.{i}.ffn.bias": routing for i, (_, routing) in enumerate(outputs) if routing is not None},

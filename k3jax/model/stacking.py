@@ -105,8 +105,8 @@ def walk_rematerialised(
     """`walk` of `apply(context, ...)`, keeping only each layer's running sum for the backward pass.
 
     `jax.checkpoint` would keep all finished blocks anew for every layer. They are append-only, so
-    here each layer is recomputed from their final value. Only the running sum's gradient is pulled back,
-    so `stream` must have no finished block. With `offload`, the running sums wait in the host's memory.
+    here each layer is recomputed from their final value. Only the stream has a cotangent. Its incoming blocks
+    get no gradient, so it must have no finished block. With `offload`, the running sums wait in the host's memory.
     """
 
     def move(partial: Any, space: Any) -> Any:

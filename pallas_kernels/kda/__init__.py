@@ -13,6 +13,7 @@ from pallas_kernels.backends import HALF, TRITON, Backends, Needs, multiples_of
 from pallas_kernels.documents import document_starts
 from pallas_kernels.kda.reference import kda_reference
 from pallas_kernels.kda.xla import kda_xla
+from pallas_kernels.shapes import check_shapes
 
 __all__ = ["BACKENDS", "kda"]
 
@@ -85,13 +86,12 @@ def _check_shapes(
     if q.ndim != 4 or v.ndim != 4:
         raise ValueError(f"q and v must be [batch, tokens, heads, width], not {q.shape} and {v.shape}")
     batch, length, heads, key_width = q.shape
-    for name, array, expected in (
-        ("k", k, q.shape),
-        ("v", v, (batch, length, heads, v.shape[-1])),
-        ("log_decay", log_decay, q.shape),
-        ("beta", beta, (batch, length, heads)),
-        ("segment_ids", segment_ids, (batch, length)),
-        ("initial_state", state, (batch, heads, key_width, v.shape[-1])),
-    ):
-        if array is not None and array.shape != expected:
-            raise ValueError(f"{name} has shape {array.shape}, but q of {q.shape} needs {expected}")
+    check_shapes(
+        f"q of {q.shape}",
+        k=(k, q.shape),
+        v=(v, (batch, length, heads, v.shape[-1])),
+        log_decay=(log_decay, q.shape),
+        beta=(beta, (batch, length, heads)),
+        segment_ids=(segment_ids, (batch, length)),
+        initial_state=(state, (batch, heads, key_width, v.shape[-1])),
+    )

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.backends import TRITON, Backends, Needs, multiples_of
 from pallas_kernels.norms import rms_norm
 from pallas_kernels.residuals.xla import mix, mixing_weights
+from pallas_kernels.shapes import check_shapes
 
 __all__ = ["BACKENDS", "mixing_weights", "read_residuals"]
 
@@ -34,8 +35,12 @@ def read_residuals(
 
     It hands `blocks` and `partial` on unchanged. If later readers take those, their gradients add up in place.
     """
+    stacked, vector = (len(blocks), *partial.shape), partial.shape[-1:]
+    check_shapes(f"partial of {partial.shape}", blocks=(blocks, stacked), query=(query, vector), gain=(gain, vector))
+    query, gain = query.astype(jnp.float32), gain.astype(jnp.float32)
     if BACKENDS.choose(backend, partial.dtype, partial.shape[-1:], interpret) == "xla":
         return rms_norm(mix(blocks, partial, finished, query), gain), blocks, partial
     from pallas_kernels.residuals.triton import read_residuals_triton
 
-    return read_residuals_triton(bool(interpret), blocks, partial, jnp.full(1, finished, jnp.int32), query, gain)
+    count = jnp.full(1, jnp.minimum(finished, len(blocks)), jnp.int32)
+    return read_residuals_triton(bool(interpret), blocks, partial, count, query, gain)

@@ -83,7 +83,7 @@ def residuals_backward(
             at = row + tl.cast(block, tl.int64) * M * D
             d_query += _pull_back(blocks + at, d_blocks + at, d_mixed, queries, log_total, mean_d_weight, D)
     d_vectors += tl.program_id(0) * 2 * D
-    _store(d_vectors, d_query, D)
+    _store(d_vectors, tl.where(count > 0, d_query, 0.0), D)  # or Adam would follow a lone source's rounding errors
     _store(d_vectors + D, d_gain, D)
 
 

@@ -164,15 +164,15 @@ def _forward(
 
 
 def _prepare(layout: _Layout, inputs: list[Array], document: Array) -> tuple[_Prepared, Array, Array]:
-    """And for the backward pass, N^T and the inverse norms of the queries and keys."""
+    """What the scans read; and for the backward pass, N^T and the inverse norms of the queries and keys."""
     keyed, wide = layout.by_chunk(CHUNK, layout.key_width), functools.partial(layout.by_chunk, dtype=jnp.float32)
     # No entry of the inverse exceeds 1, so float16 serves: three more bits than bfloat16, at the same speed.
     fine = layout.by_chunk(CHUNK, CHUNK, dtype=jnp.float16 if layout.half else jnp.float32)
     shapes = [keyed, keyed, keyed, layout.by_chunk(CHUNK, CHUNK), wide(layout.key_width), fine, wide(2, CHUNK)]
-    readers, predictors, writers, attention, total, inverse, scales = layout.for_each_chunk(
+    readers, predictors, writers, attention, whole_decay, inverse, scales = layout.for_each_chunk(
         kda_prepare, [*inputs, document, layout.summing], shapes, **layout.activation
     )
-    forgotten = jnp.where(document[:, CHUNK - 1 :: CHUNK, None, None] == 0, -jnp.expm1(total), 1)
+    forgotten = jnp.where(document[:, CHUNK - 1 :: CHUNK, None, None] == 0, -jnp.expm1(whole_decay), 1)
     return _Prepared(readers, predictors, writers, attention, forgotten), inverse, scales
 
 

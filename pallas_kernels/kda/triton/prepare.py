@@ -27,7 +27,7 @@ def kda_prepare(
     predictors: tl.tensor,
     writers: tl.tensor,
     attention: tl.tensor,
-    total: tl.tensor,
+    whole_decay: tl.tensor,
     inverse: tl.tensor,
     scales: tl.tensor,
     H: tl.constexpr,
@@ -41,7 +41,7 @@ def kda_prepare(
     place = tl.program_id(0).to(tl.int64)
     offset, own = tiles.token_offset(place, H, K), place * C * K
     q, k, log_decay = q + offset, k + offset, log_decay + offset
-    readers, predictors, writers, total = readers + own, predictors + own, writers + own, total + place * K
+    readers, predictors, writers = readers + own, predictors + own, writers + own
     documents, last_document = tiles.load_documents(document, place, H)
     sums = tiles.load_sums(summing)
     q_scale, k_scale = _inverse_norms(q, H, K, ACTIVATE) * QUERY_SCALE, _inverse_norms(k, H, K, ACTIVATE)
@@ -55,7 +55,7 @@ def kda_prepare(
         queries, keys = tl.load(q + source) * q_scale[:, None], tl.load(k + source) * k_scale[:, None]
         decays = tiles.log2_decay(tl.load(log_decay + source), ACTIVATE)
         running = tiles.exponents(sums[3], decays)
-        tl.store(total + first + tile(C, BLOCK, 0), running / LOG2_E, row == C - 1)
+        tl.store(whole_decay + place * K + first + tile(C, BLOCK, 0), running / LOG2_E, row == C - 1)
         from_start = tiles.decay_from_start(running, documents)
         tl.store(readers + target, queries * from_start)
         tl.store(predictors + target, keys * from_start)
@@ -71,9 +71,9 @@ def kda_prepare(
     betas = tl.load(beta + place * C + tl.arange(0, C))
     pairs = tl.where(documents[:, None] == documents[None, :], pairs, 0.0)
     unscaled = _invert(pairs, betas, inverse.dtype.element_ty)
-    square, solver = place * C * C + tile(C, C, C), _plus_identity(unscaled * betas[None, :])
+    square, m_transposed = place * C * C + tile(C, C, C), _plus_identity(unscaled * betas[None, :])
     tl.store(inverse + square, _plus_identity(unscaled * betas[:, None]))
-    tl.store(attention + square, tiles.fine_dot(tl.where(column <= row, pairs, 0.0), tl.trans(solver), OPERAND))
+    tl.store(attention + square, tiles.fine_dot(tl.where(column <= row, pairs, 0.0), tl.trans(m_transposed), OPERAND))
     for first in tl.range(0, K, BLOCK, num_stages=STAGES, disable_licm=True):
         source = first + tile(C, BLOCK, H * K)
         decays = tiles.log2_decay(tl.load(log_decay + source), ACTIVATE)
@@ -82,7 +82,7 @@ def kda_prepare(
             * k_scale[:, None]
             * tiles.decay_to_end(tiles.exponents(sums[4], decays), documents, last_document)
         )
-        tl.store(writers + first + tile(C, BLOCK, K), tiles.fine_dot(solver, written, OPERAND))
+        tl.store(writers + first + tile(C, BLOCK, K), tiles.fine_dot(m_transposed, written, OPERAND))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The gradients of what `kda_prepare` made, from the records of both scans: one program for each chunk of each head.
 
-A token's *surprise* is its row of N times the misses, and its update U is beta times that. With Y the gradient of the
-errors, dA = dO U^T and dL = -Y U^T. Beta's whole gradient is Y times the surprise.
+`inverse` holds N^T. A token's *surprise* is its row of N times the misses, and its update U is beta times that.
+With Y the gradient of the errors, dA = dO U^T and dL = -Y U^T. Beta's whole gradient is Y times the surprise.
 """
 
 import triton
@@ -35,20 +35,20 @@ def kda_product_gradients(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """`d_keyed` has the gradients of the readers, the predictors and the writers, one after the other."""
+    """`d_keyed` has the gradients of Q e^G, K e^G and K e^(G_last - G), one after the other."""
     OPERAND: tl.constexpr = misses.dtype.element_ty
     place = tl.program_id(0).to(tl.int64)
     tokens, own = tiles.token_offset(place, H, V) + tile(C, V, H * V), place * C * V + tile(C, V, V)
     each_token, square = place * C + tl.arange(0, C), tile(C, C, C)
-    betas, solver = tl.load(beta + each_token), tl.load(inverse + place * C * C + square)
+    betas, n_transposed = tl.load(beta + each_token), tl.load(inverse + place * C * C + square)
     missed, d_error, d_outputs = tl.load(misses + own), tl.load(d_errors + own), tl.load(d_out + tokens).to(OPERAND)
-    surprise = tiles.fine_dot(tl.trans(solver), missed, OPERAND)
+    surprise = tiles.fine_dot(tl.trans(n_transposed), missed, OPERAND)
     tl.store(d_beta + each_token, tl.sum(surprise * d_error, 1))
     update, d_value = (surprise * betas[:, None]).to(OPERAND), (d_error * betas[:, None]).to(OPERAND)
     tl.store(d_v + tokens, d_value)
 
     # Not from the updates: for similar keys they are differences, whose rounding would add up along a row.
-    d_attention = tiles.fine_dot(dot(d_outputs, tl.trans(missed)), solver, OPERAND) * betas[None, :]
+    d_attention = tiles.fine_dot(dot(d_outputs, tl.trans(missed)), n_transposed, OPERAND) * betas[None, :]
     row, column = tiles.indices()
     tl.store(d_diagonal + each_token, tl.sum(tl.where(row == column, d_attention, 0.0), 1))
     documents, _ = tiles.load_documents(document, place, H)
