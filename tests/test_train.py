@@ -156,7 +156,9 @@ def test_the_wheel_trains_the_1m_curriculum_from_any_folder(home, tmp_path):
     }
 
     command = [sys.executable, "-m", "k3jax.train", "--config=1m_stage.py", "--stop_after_steps=8"]
-    subprocess.run(command, env=environment(home, PYTHONPATH=str(tmp_path / "site")), cwd=tmp_path, check=True)
+    subprocess.run(
+        command, env=environment(home, PYTHONPATH=str(tmp_path / "site"), XLA_FLAGS=""), cwd=tmp_path, check=True
+    )
     first, last = metrics(tmp_path / "runs/k3")
     assert (last["step"], last["seq_len"]) == (8, 8192)
     assert last["loss"] < first["loss"] - 0.2

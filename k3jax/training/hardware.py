@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import os
 import platform
 from typing import Any
 
@@ -66,9 +67,10 @@ def compiler_options(save_memory: bool = False) -> dict[str, Any]:
     if target_platform() == "tpu":
         return {}
     if target_platform() == "cpu":
-        # LLVM's higher levels take twice as long over these many small loops, for slower code.
         order = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if save_memory else {}
-        return {"xla_backend_optimization_level": 1, **order}
+        # LLVM's higher levels take twice as long over these many small loops, for slower code.
+        level = "xla_backend_optimization_level"
+        return order if level in os.environ.get("XLA_FLAGS", "") else {level: 1, **order}
     options = {"xla_gpu_enable_triton_gemm": False}  # cuBLAS, instead of compiling a kernel for each product
     return options if jax.default_backend() == "gpu" else options | NEVER_RUN
 
