@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from k3jax.config import ModelConfig
 from k3jax.model.attn_res import Replay, Stream
+from pallas_kernels.platform import target_platform
 
 Space = jax.memory.Space
 Carry = TypeVar("Carry")
@@ -115,9 +116,7 @@ def walk_rematerialised(
     def forward(context: Any, stream: Stream, stacks: Any) -> tuple[Any, Any]:
         def visit(carry: tuple[Stream, Any], layer: Any) -> tuple[tuple[Stream, Any], Any]:
             stream, partials = carry
-            partials = lax.dynamic_update_slice_in_dim(
-                partials, move(stream.partial[None], Space.Host), layer[0], 0, allow_negative_indices=False
-            )
+            partials = _write(partials, move(stream.partial[None], Space.Host), layer[0])
             stream, output = apply(context, stream, layer)
             return (stream, partials), output
 
@@ -152,3 +151,11 @@ def walk_rematerialised(
     run = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
     run.defvjp(forward, backward)
     return run(context, stream, list(stacks))
+
+
+def _write(buffer: Array, row: Array, number: Array) -> Array:
+    write = functools.partial(lax.dynamic_update_slice_in_dim, buffer, row, number, 0, allow_negative_indices=False)
+    if target_platform() != "cpu" or jax.__version_info__ >= (0, 11):
+        return write()
+    # This compiler looks through barriers, and would keep two buffers. It cannot look through a condition.
+    return lax.cond(lax.optimization_barrier(number) >= 0, write, lambda: buffer)
