@@ -32,7 +32,9 @@ def interpret_kernel(
     *inputs: jax.Array,
 ) -> list[np.ndarray]:
     results = [np.full(out.shape, np.nan, out.dtype) for out in outputs]  # so that what stays unwritten shows
-    arrays = [*(np.array(x, order="C") for x in inputs), *results]
+    read_only = len(inputs) - updated
+    written = [*(np.array(x, order="C") for x in inputs[read_only:]), *results]
+    arrays = [*map(np.ascontiguousarray, inputs[:read_only]), *written]
     pointers = [SimpleNamespace(dtype=x.dtype.name, data_ptr=functools.partial(int, x.ctypes.data)) for x in arrays]
     with (
         _ONE_AT_A_TIME,
@@ -44,7 +46,7 @@ def interpret_kernel(
     ):
         stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # for Triton's own library functions
         _InPlace(_rewritten(kernel.fn), kernel.arg_names, grid)(*pointers, **constants)
-    return arrays[len(inputs) - updated :]
+    return written
 
 
 class _InPlace(interpreter.GridExecutor):

@@ -83,7 +83,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    """In a third of the instructions of Triton's, whose exponential and division also serve subnormal numbers."""
+    """In fewer instructions than Triton's, whose exponential and division also serve subnormal numbers."""
     root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
     return root * root
 
